@@ -1,0 +1,1 @@
+"""Kvell: an LLM server built around its KV cache."""

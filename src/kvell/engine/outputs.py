@@ -1,0 +1,55 @@
+"""What comes back from a generation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+FinishReason = Literal["stop", "length"]
+
+
+class TokenLogprob(NamedTuple):
+    """A token's log-probability under the raw model, before penalties and temperature."""
+
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # (token id, logprob), likeliest first
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int  # prompt tokens that were not computed for this choice
+
+
+@dataclass(slots=True)
+class Completion:
+    """One choice's output: all of it or, in a stream, what is new since the last piece."""
+
+    index: int  # prompt number * n + choice number
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)  # the token that ends a choice is included
+    logprobs: list[TokenLogprob] = field(default_factory=list)  # one per token, if asked for
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # from the second token on; in the first piece
+    finish_reason: FinishReason | None = None  # this and the fields below are set in the last piece
+    stop_reason: str | int | None = None  # the stop string or the entry of stop_token_ids that matched
+    usage: Usage | None = None
+
+
+def join(pieces: Iterable[Completion]) -> list[Completion]:
+    """One completion per choice, in the order of their indexes."""
+    by_choice: dict[int, list[Completion]] = {}
+    for piece in pieces:
+        by_choice.setdefault(piece.index, []).append(piece)
+    return [
+        replace(
+            parts[-1],
+            text="".join(part.text for part in parts),
+            token_ids=[token for part in parts for token in part.token_ids],
+            logprobs=[entry for part in parts for entry in part.logprobs],
+            prompt_logprobs=parts[0].prompt_logprobs,
+        )
+        for _, parts in sorted(by_choice.items())
+    ]

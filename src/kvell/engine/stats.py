@@ -1,0 +1,41 @@
+"""Counters that the step loop writes and any thread may read, so that a scrape never waits for a step."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+
+LATENCY_BOUNDS = (0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)  # seconds
+
+
+@dataclass
+class Histogram:
+    """counts[i] is the number of values in (LATENCY_BOUNDS[i - 1], LATENCY_BOUNDS[i]]; the last has no upper bound."""
+
+    counts: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS) + 1))
+    total: float = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(LATENCY_BOUNDS, seconds)] += 1
+        self.total += seconds
+
+
+@dataclass
+class Stats:
+    """Requests are counted per choice."""
+
+    page_tokens: int
+    total_pages: int
+    held_pages: int = 0  # cached pages that no request holds count as free
+    running: int = 0
+    waiting: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    finished: dict[str, int] = field(default_factory=lambda: {"stop": 0, "length": 0, "abort": 0})
+    queue_time: Histogram = field(default_factory=Histogram)
+    time_to_first_token: Histogram = field(default_factory=Histogram)
+    inter_token_latency: Histogram = field(default_factory=Histogram)
+    time_per_output_token: Histogram = field(default_factory=Histogram)
+    request_latency: Histogram = field(default_factory=Histogram)

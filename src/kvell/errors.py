@@ -1,0 +1,29 @@
+"""The errors that Kvell raises on purpose. Each message is one line that names the cause and the fix."""
+
+
+class KvellError(Exception):
+    """The base of all errors below."""
+
+
+class ModelError(KvellError):
+    """The model cannot be found, read or run."""
+
+
+class OptionError(KvellError, ValueError):
+    """An engine option is invalid, or impossible on this machine."""
+
+
+class RequestError(KvellError, ValueError):
+    """One request is malformed or cannot fit. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class QueueFullError(KvellError):
+    """Too many requests are waiting. The same request may succeed later."""
+
+
+class EngineStoppedError(KvellError):
+    """The engine was closed, or failed, before the request ended."""

@@ -1,0 +1,103 @@
+"""What a caller may ask of one generation, with the limits that hold for every model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+
+from kvell.errors import RequestError
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024  # characters
+MAX_SALT_LENGTH = 1024  # characters
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Settings of one request. A sampling field left at None takes its value from the model's generation_config.json.
+
+    Raises `RequestError` if a value is out of range.
+    """
+
+    n: int = 1
+    max_tokens: int | None = None  # None: until the context is full
+    min_tokens: int = 0
+    temperature: float | None = None  # 0 is greedy
+    top_p: float | None = None
+    top_k: int | None = None  # 0 or -1: off
+    min_p: float | None = None
+    repetition_penalty: float | None = None  # counts prompt and output
+    presence_penalty: float = 0.0  # this and the next count the output only
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None  # report each output token's logprob, and this many likeliest tokens
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens
+    cache_salt: str | None = None  # only requests with equal salts share cached pages
+
+    def __post_init__(self) -> None:
+        _check_integer("n", self.n, 1, MAX_CHOICES)
+        _check_integer("min_tokens", self.min_tokens, 0)
+        _check_number("presence_penalty", self.presence_penalty, -2, 2)
+        _check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        for name, check, low, high in _OPTIONAL_RANGES:
+            if (value := getattr(self, name)) is not None:
+                check(name, value, low, high)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            message = f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})."
+            raise RequestError(message, "min_tokens")
+        salt = self.cache_salt
+        if salt is not None and not (isinstance(salt, str) and len(salt) <= MAX_SALT_LENGTH):
+            raise RequestError(f"cache_salt must be a string of at most {MAX_SALT_LENGTH} characters.", "cache_salt")
+        # Copies, so that a caller who reuses a list cannot change a running request.
+        object.__setattr__(self, "stop", _stop_strings(self.stop))
+        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
+        object.__setattr__(self, "logit_bias", dict(self.logit_bias or {}))
+        for token in self.stop_token_ids:
+            _check_integer("stop_token_ids", token, 0)
+        for token, bias in self.logit_bias.items():
+            if not isinstance(token, Integral):
+                raise RequestError(f"logit_bias keys must be integer token ids, not {token!r:.40}.", "logit_bias")
+            _check_number("logit_bias", bias, -100, 100)
+
+
+def _stop_strings(stop: Sequence[str] | None) -> tuple[str, ...]:
+    strings = (stop,) if isinstance(stop, str) else tuple(stop or ())
+    if len(strings) > MAX_STOP_STRINGS:
+        raise RequestError(f"stop has {len(strings)} strings; the limit is {MAX_STOP_STRINGS}.", "stop")
+    if not all(isinstance(string, str) and len(string) <= MAX_STOP_LENGTH for string in strings):
+        raise RequestError(f"stop must hold strings of at most {MAX_STOP_LENGTH} characters.", "stop")
+    return tuple(filter(None, strings))  # clients send "" to mean "none"
+
+
+def _check_number(name: str, value: float, low: float, high: float = math.inf, kind: type = Real) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:
+        noun = "an integer" if kind is Integral else "a number"
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise RequestError(f"{name} must be {noun} {bounds}, not {value!r:.40}.", name)
+
+
+def _check_integer(name: str, value: float, low: float, high: float = math.inf) -> None:
+    _check_number(name, value, low, high, Integral)
+
+
+_OPTIONAL_RANGES = (
+    ("max_tokens", _check_integer, 0, math.inf),
+    ("temperature", _check_number, 0, 100),
+    ("top_p", _check_number, 0, 1),
+    ("top_k", _check_integer, -1, math.inf),
+    ("min_p", _check_number, 0, 1),
+    ("repetition_penalty", _check_number, 0.01, 100),
+    ("seed", _check_integer, -(2**63), 2**64 - 1),
+    ("logprobs", _check_integer, 0, MAX_LOGPROBS),
+    ("prompt_logprobs", _check_integer, 0, MAX_LOGPROBS),
+)
