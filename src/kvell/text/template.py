@@ -1,0 +1,97 @@
+"""Chat messages to prompt text, through the template that comes with the model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kvell.errors import ModelError, RequestError
+from kvell.text.files import named_tokens, read_settings, read_text
+from kvell.text.messages import normalise
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+# Appended to a message that is to be continued. Its last space shows whether the template trims messages.
+_END_MARK = "KVELL_END_OF_FINAL_MESSAGE "
+_DEVELOPER_ROLE = re.compile(r"""["']developer["']""")
+
+
+class ChatTemplate:
+    """A model's chat template. A missing or broken one fails only `render`, so that completions still work."""
+
+    def __init__(self, folder: Path) -> None:
+        self._sources: dict[str, str] = {}
+        self._compiled: dict[str, Template] = {}
+        self._why_missing = "This model has no chat template; send a completion request instead."
+        try:
+            settings = read_settings(folder)
+            self._special_tokens = named_tokens(settings)
+            self._sources = _sources_in_files(folder) or _sources_in_settings(settings)
+        except ModelError as error:
+            self._why_missing = f"This model's chat template is unusable: {error}"
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        **template_kwargs: Any,
+    ) -> str:
+        """The prompt, special tokens included: encode it with `add_special_tokens=False`. Raises `RequestError`.
+
+        `continue_final_message` leaves the last message open, and so overrides `add_generation_prompt`.
+        """
+        name = "tool_use" if tools and "tool_use" in self._sources else "default"
+        if (source := self._sources.get(name)) is None:
+            raise RequestError(self._why_missing, "messages")
+        conversation = normalise(messages, keep_developer_role=bool(_DEVELOPER_ROLE.search(source)))
+        if continue_final_message:
+            conversation[-1]["content"] += _END_MARK
+        variables = {
+            "documents": None,
+            **self._special_tokens,
+            **template_kwargs,
+            "messages": conversation,
+            "tools": tools or None,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+        }
+        try:
+            text = self._template(source).render(variables)
+        except Exception as error:  # a template is a program, and can fail in any way
+            reason = " ".join(str(error).split()) or type(error).__name__
+            raise RequestError(f"The model's chat template failed: {reason:.500}", "messages") from None
+        return _cut_at_mark(text) if continue_final_message else text
+
+    def _template(self, source: str) -> Template:
+        if source not in self._compiled:
+            from kvell.text.jinja import compile_template  # here, to keep Jinja out of start-up
+
+            self._compiled[source] = compile_template(source)
+        return self._compiled[source]
+
+
+def _sources_in_files(folder: Path) -> dict[str, str]:
+    paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    paths["default"] = folder / "chat_template.jinja"
+    return {name: read_text(path) for name, path in paths.items() if path.exists()}
+
+
+def _sources_in_settings(settings: dict[str, Any]) -> dict[str, str]:
+    given = settings.get("chat_template")
+    if isinstance(given, list):
+        given = {str(entry.get("name")): entry.get("template") for entry in given if isinstance(entry, dict)}
+    named = given if isinstance(given, dict) else {"default": given}
+    return {name: source for name, source in named.items() if source and isinstance(source, str)}
+
+
+def _cut_at_mark(text: str) -> str:
+    before, mark, after = text.rpartition(_END_MARK.rstrip())
+    if not mark:
+        message = "continue_final_message cannot be used: the model's chat template leaves out the last message."
+        raise RequestError(message, "continue_final_message")
+    return before if after.startswith(" ") else before.rstrip()
