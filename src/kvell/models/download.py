@@ -1,0 +1,81 @@
+"""Fetches from the Hugging Face Hub the files that Kvell reads, and no others."""
+
+from __future__ import annotations
+
+import errno
+from pathlib import Path
+
+from kvell.errors import ModelError
+from kvell.models.architecture import CONFIG_FILE, read_architecture, read_config
+from kvell.models.checkpoint import INDEX_FILE, SINGLE_FILE, read_index
+from kvell.models.generation import GENERATION_FILE
+
+TOKENIZER_FILE = "tokenizer.json"
+SMALL_FILES = (
+    GENERATION_FILE,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    TOKENIZER_FILE,
+)
+
+
+def download(model_id: str, cache: Path) -> Path:
+    """Files that are already in the cache are not fetched again."""
+    try:
+        return _fetch_model(model_id, cache)
+    except ModelError:
+        raise
+    except Exception as error:  # the types depend on the hub client's version, HTTP library and storage back end
+        raise ModelError(f"cannot download {model_id}: {_explain(error, cache)}") from error
+
+
+def _fetch_model(model_id: str, cache: Path) -> Path:
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    # The config comes first, so that a model that cannot run costs a kilobyte.
+    snapshot = Path(hf_hub_download(model_id, CONFIG_FILE, cache_dir=cache)).parent
+    read_architecture(read_config(snapshot))
+    commit = snapshot.name  # keeps the files of one version together if the repository changes meanwhile
+
+    def fetch(file: str) -> Path:
+        return Path(hf_hub_download(model_id, file, revision=commit, cache_dir=cache))
+
+    offered = set(list_repo_files(model_id, revision=commit))
+    if not offered & {SINGLE_FILE, INDEX_FILE}:
+        raise ModelError(f"{model_id} has no {SINGLE_FILE} or {INDEX_FILE}; use a copy with safetensors weights")
+    if TOKENIZER_FILE not in offered:
+        raise ModelError(f"{model_id} has no {TOKENIZER_FILE}; use a copy that was saved with a fast tokenizer")
+    weights = {SINGLE_FILE} if SINGLE_FILE in offered else set(read_index(fetch(INDEX_FILE)).values())
+    if absent := weights - offered:
+        raise ModelError(f"{model_id} lacks {min(absent)}, which its {INDEX_FILE} names; use a complete copy")
+    for file in [*(file for file in SMALL_FILES if file in offered), *sorted(weights)]:
+        fetch(file)
+    return snapshot
+
+
+def _explain(error: BaseException, cache: Path) -> str:
+    """The cause and the fix, from the first error in the chain that tells."""
+    from huggingface_hub import errors
+
+    cause: BaseException | None = error
+    while cause is not None:
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(cause, errors.GatedRepoError):
+            return "it is gated; accept its licence on huggingface.co and set HF_TOKEN"
+        if isinstance(cause, errors.EntryNotFoundError) and status == 404:
+            return f"it has no {CONFIG_FILE}; use a model in the transformers format, with safetensors weights"
+        if isinstance(cause, errors.HFValidationError) or status in (401, 403, 404):
+            return "no such folder, and no such model on the Hub; check the spelling, or set HF_TOKEN if it is private"
+        if status is not None:
+            return f"the Hub answered with HTTP {status}; try again later"
+        if isinstance(cause, errors.OfflineModeIsEnabled):
+            return "it is not fully cached and HF_HUB_OFFLINE is set; unset that, or name a local folder"
+        if isinstance(cause, OSError) and cause.errno in _DISK_FAULTS:
+            return f"cannot write to {cache} ({cause.strerror}); fix that, or set HF_HOME to another folder"
+        cause = cause.__cause__
+    return f"the connection failed ({type(error).__name__}); check the network and try again, or name a local folder"
+
+
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)

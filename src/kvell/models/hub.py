@@ -1,0 +1,64 @@
+"""From a name to a folder: a local one, a complete copy in the Hugging Face cache, or a download.
+
+The cache is read without huggingface_hub, whose import would be a large share of start-up.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from kvell.errors import ModelError
+from kvell.models.architecture import CONFIG_FILE
+from kvell.models.checkpoint import INDEX_FILE, SINGLE_FILE, read_index
+from kvell.models.download import SMALL_FILES, TOKENIZER_FILE, download
+from kvell.models.settings import Settings
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+def find_model(name: str) -> Path:
+    """The folder of the model that `name` stands for. A folder wins over a Hub id that is spelled the same."""
+    if not name:
+        raise ModelError("the model's name is empty; give a folder or a Hub id such as owner/name")
+    try:
+        path = Path(name).expanduser()
+        if path.is_dir():
+            return path
+        if path.exists():
+            raise ModelError(f"{name!r} is a file; name the folder that holds {CONFIG_FILE} and safetensors weights")
+    except (OSError, RuntimeError) as error:  # RuntimeError: an unknown ~user
+        raise ModelError(f"cannot open {name!r} ({error}); check the path and its permissions") from error
+    if not _HUB_ID.fullmatch(name):
+        raise ModelError(f"{name!r} is neither a folder nor a Hub id such as owner/name; check the spelling")
+    cache = _cache_folder()
+    return _cached_copy(cache / f"models--{name.replace('/', '--')}") or download(name, cache)
+
+
+def _cache_folder() -> Path:
+    """Where huggingface_hub keeps its cache, by the same variables."""
+    home = os.getenv("HF_HOME") or f"{os.getenv('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    folder = os.getenv("HF_HUB_CACHE") or os.getenv("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(folder)).expanduser()
+
+
+def _cached_copy(repository: Path) -> Path | None:
+    """The cache names a file only when it is whole, and `download` fetches the weights last."""
+    try:
+        commit = (repository / "refs" / "main").read_text().strip()
+        snapshot = repository / "snapshots" / commit
+        weights = [SINGLE_FILE] if (snapshot / SINGLE_FILE).exists() else read_index(snapshot / INDEX_FILE).values()
+        needed = {CONFIG_FILE, TOKENIZER_FILE, *weights, *_listed_small_files(repository, commit)}
+        return snapshot if all((snapshot / file).exists() for file in needed) else None
+    except (OSError, ValueError, ModelError):
+        return None
+
+
+def _listed_small_files(repository: Path, commit: str) -> list[str]:
+    """Another program may have cached the weights without, say, the chat template. The cached listing tells."""
+    try:
+        listed = Settings.read(repository / "trees" / f"{commit}.json").section("files")
+    except ModelError:
+        return []
+    return [file for file in SMALL_FILES if file in listed]

@@ -1,0 +1,121 @@
+"""Rotary frequencies for each kind of RoPE scaling.
+
+Models were trained with transformers' float32 values, and an error in a frequency grows with the position.
+So the arithmetic here is float32 too, rounded at the same steps.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvell.backends.program import Floats, Rope
+from kvell.errors import ModelError
+from kvell.models.settings import Settings, is_number
+
+_ONE = np.float32(1)
+
+
+def read_rope(config: Settings, head_dim: int, context_length: int) -> Rope:
+    # transformers 5 writes `rope_parameters`, with the base inside; earlier versions write `rope_scaling`.
+    scaling = config.section("rope_scaling")
+    if not scaling.values:
+        scaling = config.section("rope_parameters")
+    for key, value in scaling.values.items():
+        if isinstance(value, dict):
+            raise scaling.unsupported(key, "one kind of RoPE for all layers")
+    for source in (config, scaling):
+        if source.positive("partial_rotary_factor", 1.0) != 1:
+            raise source.unsupported("partial_rotary_factor", "RoPE on whole heads")
+
+    kind_key = "type" if "type" in scaling and "rope_type" not in scaling else "rope_type"
+    kind = scaling.text(kind_key, None if "factor" in scaling else "default")
+    if kind not in _KINDS:
+        raise scaling.unsupported(kind_key, f"one of {', '.join(_KINDS)}")
+
+    source = scaling if "rope_theta" in scaling else config
+    base = float(source.get("rope_theta", 10_000, lambda value: is_number(value) and value > 1, "a number above 1"))
+    source = config if "original_max_position_embeddings" in config else scaling
+    trained_length = source.count("original_max_position_embeddings", context_length)
+
+    with np.errstate(all="ignore"):  # absurd values are refused below
+        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+        # Through float64, so that the result does not depend on the machine's float32 pow.
+        periods = (np.float64(np.float32(base)) ** exponents.astype(np.float64)).astype(np.float32)
+        rope = _KINDS[kind](periods, _Scaling(scaling, base, trained_length, context_length))
+    if not (np.isfinite(rope.frequencies).all() and rope.frequencies.all() and math.isfinite(rope.gain)):
+        raise ModelError(f"{config.path}: the RoPE frequencies do not fit float32; correct rope_theta or its scaling")
+    return rope
+
+
+@dataclass(frozen=True)
+class _Scaling:
+    options: Settings
+    base: float
+    trained_length: int  # positions, before the context was stretched
+    context_length: int
+
+
+# Each kind turns `periods` (positions per radian, one for each channel pair) into a Rope.
+
+
+def _unscaled(periods: Floats, scaling: _Scaling) -> Rope:
+    return Rope(_ONE / periods)
+
+
+def _linear(periods: Floats, scaling: _Scaling) -> Rope:
+    return Rope(_ONE / periods / np.float32(scaling.options.positive("factor")))
+
+
+def _llama3(periods: Floats, scaling: _Scaling) -> Rope:
+    """Slows the long waves, keeps the short ones, and blends those between."""
+    factor = np.float32(scaling.options.positive("factor"))
+    low, high = scaling.options.positive("low_freq_factor"), scaling.options.positive("high_freq_factor")
+    if high < low:
+        raise scaling.options.invalid("high_freq_factor", "at least low_freq_factor")
+    frequencies = _ONE / periods
+    wavelengths = _ONE / frequencies * np.float32(2 * math.pi)
+    turns = _ONE / wavelengths * np.float32(scaling.trained_length)
+    kept = (turns - np.float32(low)) / np.float32(high - low)
+    blended = (_ONE - kept) * frequencies / factor + kept * frequencies
+    is_long, is_short = wavelengths > scaling.trained_length / low, wavelengths < scaling.trained_length / high
+    return Rope(np.select([is_long, is_short], [frequencies / factor, frequencies], blended))
+
+
+def _yarn(periods: Floats, scaling: _Scaling) -> Rope:
+    """Peng et al., arXiv 2309.00071: a ramp over the pairs from kept to slowed, and a gain on the scores."""
+    options, pairs = scaling.options, len(periods)
+    factor = options.positive("factor", scaling.context_length / scaling.trained_length)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * (math.log(scaling.trained_length / (2 * math.pi)) - math.log(times)) / math.log(scaling.base)
+
+    first, last = pair_that_turns(options.positive("beta_fast", 32)), pair_that_turns(options.positive("beta_slow", 1))
+    if options.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    ramp = (np.arange(pairs, dtype=np.float32) - np.float32(first)) / np.float32(last - first or 0.001)
+    kept = _ONE - np.clip(ramp, 0, 1)
+    frequencies = _ONE / (np.float32(factor) * periods) * (_ONE - kept) + _ONE / periods * kept
+    return Rope(frequencies, options.positive("attention_factor", _yarn_gain(options, factor)))
+
+
+def _yarn_gain(options: Settings, factor: float) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if options.values.get("mscale") and options.values.get("mscale_all_dim"):
+        return gain(options.positive("mscale")) / gain(options.positive("mscale_all_dim"))
+    return gain(1)
+
+
+_KINDS: dict[str, Callable[[Floats, _Scaling], Rope]] = {
+    "default": _unscaled,
+    "linear": _linear,
+    "dynamic": _unscaled,  # scales only past max_position_embeddings, where the context ends
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

@@ -1,0 +1,102 @@
+"""Typed access to the JSON files of a model folder. Every fault names the file, the key and what is allowed."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvell.errors import ModelError
+
+FETCH_AGAIN = "download or copy the file again"
+_LARGEST_COUNT = 2**31 - 1  # kernels index with 32 bits
+
+
+def unreadable(path: Path, error: OSError) -> ModelError:
+    if isinstance(error, FileNotFoundError):
+        return ModelError(f"{path} is missing; {FETCH_AGAIN}")
+    return ModelError(f"cannot read {path} ({error.strerror}); make it a readable file")
+
+
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{path} is a Git LFS pointer, not the real file; run `git lfs pull` in its folder")
+
+
+def brief(value: object) -> str:
+    """A JSON value on one short line, for messages."""
+    text = json.dumps(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One JSON object. A null counts as absent, and a getter without a default requires its key."""
+
+    path: Path
+    values: dict[str, Any]
+    prefix: str = ""  # the enclosing keys, for messages
+
+    @classmethod
+    def read(cls, path: Path) -> Settings:
+        try:
+            data = path.read_bytes()
+        except OSError as error:
+            raise unreadable(path, error) from error
+        refuse_lfs_pointer(path, data)
+        try:
+            values = json.loads(data)  # given bytes, it detects a BOM and UTF-16
+        except (ValueError, RecursionError) as error:
+            raise ModelError(f"{path} is not valid JSON ({error}); correct it, or {FETCH_AGAIN}") from error
+        if not isinstance(values, dict):
+            raise ModelError(f"{path} must hold a JSON object, not {brief(values)}; correct it, or {FETCH_AGAIN}")
+        return cls(path, values)
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def invalid(self, key: str, expected: str) -> ModelError:
+        found = brief(self.values[key]) if key in self else "missing"
+        return ModelError(f"{self.path}: {self.prefix}{key} is {found}; it must be {expected}")
+
+    def unsupported(self, key: str, supported: str) -> ModelError:
+        option = f"{self.prefix}{key} {brief(self.values[key])}"
+        return ModelError(f"{self.path}: {option} is not supported; use a model with {supported}")
+
+    def get(self, key: str, default: Any, allowed: Callable[[Any], bool], expected: str) -> Any:
+        value = self.values[key] if key in self else default
+        if value is None or not allowed(value):
+            raise self.invalid(key, expected)
+        return value
+
+    def count(self, key: str, default: int | None = None, minimum: int = 1) -> int:
+        def allowed(value: Any) -> bool:
+            return is_number(value) and minimum <= value <= _LARGEST_COUNT and value == int(value)
+
+        return int(self.get(key, default, allowed, f"a whole number from {minimum} to {_LARGEST_COUNT}"))
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        return float(self.get(key, default, lambda value: is_number(value) and value > 0, "a number above 0"))
+
+    def between(self, key: str, low: float, high: float) -> float:
+        expected = f"a number from {low} to {high}"
+        return float(self.get(key, None, lambda value: is_number(value) and low <= value <= high, expected))
+
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self.get(key, default, lambda value: isinstance(value, bool), "true or false"))
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return str(self.get(key, default, lambda value: isinstance(value, str), "a string"))
+
+    def section(self, key: str) -> Settings:
+        """The object under `key`, empty when absent."""
+        values = self.get(key, {}, lambda value: isinstance(value, dict), "a JSON object")
+        return Settings(self.path, values, f"{self.prefix}{key}.")
+
+
+def is_number(value: object) -> bool:
+    """True for a finite JSON number. Python counts true and false as integers; JSON does not."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max

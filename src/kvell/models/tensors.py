@@ -1,0 +1,121 @@
+"""One safetensors file: a checked header, and tensors that are mapped one at a time.
+
+The safetensors package copies each tensor and keeps the whole file mapped, which doubles start-up memory.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import mmap
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from kvell.errors import ModelError
+from kvell.models.settings import FETCH_AGAIN, brief, refuse_lfs_pointer, unreadable
+
+FLOAT_TYPES: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype(np.float32),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+}
+_LENGTH_BYTES = 8  # a file opens with its header's length
+_LONGEST_HEADER = 100_000_000  # bytes; the format's own limit
+_COMPARED_AT_ONCE = 1 << 20  # bytes
+# Faulting a range in with one call is several times faster than touching it page by page.
+_MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Where a tensor lies. It is a `Weight` when `dtype` is one of FLOAT_TYPES."""
+
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int  # bytes from the start of the file
+    size: int  # bytes
+
+    def read(self) -> NDArray[Any]:
+        """A read-only view of the file, unmapped when the array is dropped."""
+        lead = self.offset % mmap.ALLOCATIONGRANULARITY
+        try:
+            with self.path.open("rb") as file:
+                mapping = mmap.mmap(
+                    file.fileno(), lead + self.size, flags=_MAP_FLAGS, prot=mmap.PROT_READ, offset=self.offset - lead
+                )
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+        except ValueError as error:
+            raise ModelError(f"{self.path} shrank while it was being loaded; {FETCH_AGAIN}") from error
+        array = np.frombuffer(mapping, FLOAT_TYPES[self.dtype], offset=lead).reshape(self.shape)
+        return array if array.flags.aligned else array.copy()
+
+    def equals(self, other: Tensor) -> bool:
+        """Compares piece by piece, so that neither tensor becomes resident."""
+        if (self.dtype, self.shape) != (other.dtype, other.shape):
+            return False
+        with self.path.open("rb") as ours, other.path.open("rb") as theirs:
+            ours.seek(self.offset)
+            theirs.seek(other.offset)
+            pieces = (min(_COMPARED_AT_ONCE, self.size - done) for done in range(0, self.size, _COMPARED_AT_ONCE))
+            return all(ours.read(piece) == theirs.read(piece) for piece in pieces)
+
+
+def read_header(path: Path) -> dict[str, Tensor]:
+    """The file's tensors by name, each known to lie inside the file and apart from the others."""
+    try:
+        with path.open("rb") as file:
+            file_size = os.fstat(file.fileno()).st_size
+            opening = file.read(64)
+            refuse_lfs_pointer(path, opening)
+            header_size = int.from_bytes(opening[:_LENGTH_BYTES], "little")
+            if header_size > _LONGEST_HEADER:
+                raise _damaged(path, "it does not start with a header")
+            data_start = _LENGTH_BYTES + header_size
+            _require_size(path, file_size, data_start)
+            file.seek(_LENGTH_BYTES)
+            header = json.loads(file.read(header_size))
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, "its header is not JSON") from error
+    if not isinstance(header, dict):
+        raise _damaged(path, "its header is not a JSON object")
+
+    header.pop("__metadata__", None)
+    tensors = {name: _locate(path, name, entry, data_start) for name, entry in header.items()}
+    end = data_start
+    for tensor in sorted(tensors.values(), key=lambda tensor: (tensor.offset, tensor.size)):
+        if tensor.offset < end:
+            raise _damaged(path, "two of its tensors overlap")
+        end = tensor.offset + tensor.size
+    _require_size(path, file_size, end)
+    return tensors
+
+
+def _locate(path: Path, name: str, entry: object, data_start: int) -> Tensor:
+    match entry:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(begin), int(end)]}:
+            well_formed = 0 <= begin <= end and all(type(side) is int and side >= 0 for side in shape)
+            # Other types are refused only if the model needs such a tensor.
+            if well_formed and (
+                dtype not in FLOAT_TYPES or math.prod(shape) * FLOAT_TYPES[dtype].itemsize == end - begin
+            ):
+                return Tensor(path, dtype, tuple(shape), data_start + begin, end - begin)
+    raise _damaged(path, f"the entry of {brief(name)} is malformed")
+
+
+def _require_size(path: Path, actual: int, needed: int) -> None:
+    if actual < needed:
+        raise ModelError(f"{path} is truncated ({actual:,} bytes of at least {needed:,}); {FETCH_AGAIN}")
+
+
+def _damaged(path: Path, reason: str) -> ModelError:
+    return ModelError(f"{path} is not a valid safetensors file ({reason}); {FETCH_AGAIN}")
