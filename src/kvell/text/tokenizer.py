@@ -45,7 +45,7 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True, *, limit: int | None = None) -> list[int]:
         """The ids of `text`, computed with the GIL released.
 
-        `limit` is the context length. A text far beyond it raises `RequestError` before most of it is tokenised;
+        A text far beyond `limit` tokens raises `RequestError` before most of it is tokenised;
         one that is only somewhat longer is returned whole, so that the caller can report its exact length.
         """
         try:
@@ -56,9 +56,18 @@ class Tokenizer:
                 f"The prompt is not valid Unicode: it has a lone surrogate, {found}.", "prompt"
             ) from None
         if limit is not None and len(text) > _WINDOW and self._is_far_beyond(text, limit):
-            message = f"The prompt has {len(text)} characters, far more than fit in the context of {limit} tokens."
+            message = f"The prompt has {len(text)} characters, far more than the limit of {limit} tokens allows."
             raise RequestError(message, "prompt")
         return self._encode(text, add_special_tokens)
+
+    def offsets(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """For each token that `encode` gives, the index of the character of `text` at which it begins."""
+        offsets, covered = [], 0
+        for start, end in self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets:
+            # Some tokenizers leave leading spaces out of a span, and a token that they add has an empty span.
+            offsets.append(min(start, covered) if end else covered)
+            covered = max(covered, end)
+        return offsets
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         text: str = self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)

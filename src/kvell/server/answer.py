@@ -1,0 +1,126 @@
+"""Running a generation and sending its output, whole or as server-sent events."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import closing
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from kvell.engine.core import Engine
+from kvell.engine.outputs import Completion, Usage, join
+from kvell.engine.streams import AsyncStream
+from kvell.errors import KvellError
+from kvell.server.generation import Generation
+from kvell.server.wire import Json, describe_error, dump, event
+
+_JSON_HEADERS = [(b"content-type", b"application/json")]
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
+_INLINE_WORK = 500  # tokens and logprobs that take about a millisecond to write; more go to a thread
+
+
+class Answer(Response):
+    """The generation lives exactly as long as this response is being sent, so a disconnect cancels it."""
+
+    def __init__(self, engine: Engine, generation: Generation) -> None:
+        super().__init__()
+        self._engine, self._generation = engine, generation
+        self._usages: dict[int, Usage] = {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        generation = self._generation
+        # The engine refuses a request here, while an error status can still be sent.
+        with closing(AsyncStream(self._engine, generation.prompts, generation.params)) as stream:
+            deliver = self._send_events if generation.stream else self._send_whole
+            delivery = asyncio.create_task(deliver(stream, send))
+            disconnect = asyncio.create_task(_wait_for_disconnect(receive))
+            try:
+                await asyncio.wait((delivery, disconnect), return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                delivery.cancel()
+                disconnect.cancel()
+            if delivery.done():
+                delivery.result()
+
+    async def _send_events(self, stream: AsyncStream, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        try:
+            async for pieces in stream:
+                if self._work(pieces) <= _INLINE_WORK:
+                    await _send_part(send, b"".join(map(self._event, pieces)))
+                else:
+                    for piece in pieces:
+                        await _send_part(send, await asyncio.to_thread(self._event, piece))
+        except KvellError as error:
+            ending = event(describe_error(error)[1])  # without [DONE], which would pass for a complete answer
+        else:
+            ending = b"data: [DONE]\n\n"
+            if self._generation.include_usage:
+                ending = event({**self._generation.writer.head(), "choices": [], "usage": self._usage()}) + ending
+        await send({"type": "http.response.body", "body": ending})
+
+    async def _send_whole(self, stream: AsyncStream, send: Send) -> None:
+        pieces = [piece async for arrived in stream for piece in arrived]
+        choices = join(pieces) if len(pieces) <= _INLINE_WORK else await asyncio.to_thread(join, pieces)
+        self._usages = {choice.index: choice.usage for choice in choices if choice.usage}
+        opening = dump({**self._generation.writer.head(), "usage": self._usage()})[:-1] + b',"choices":['
+        if self._work(choices) <= _INLINE_WORK:
+            body = opening + b",".join(map(self._choice, choices)) + b"]}"
+            headers = [*_JSON_HEADERS, (b"content-length", b"%d" % len(body))]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await send({"type": "http.response.body", "body": body})
+            return
+        # With echo and logprobs an answer can take hundreds of megabytes, so only one choice is written at a time.
+        await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+        for number, choice in enumerate(choices):
+            await _send_part(send, (b"," if number else opening) + await asyncio.to_thread(self._choice, choice))
+        await send({"type": "http.response.body", "body": b"]}"})
+
+    def _choice(self, choice: Completion) -> bytes:
+        return dump(self._generation.writer.choice(choice))
+
+    def _event(self, piece: Completion) -> bytes:
+        if piece.usage:
+            self._usages[piece.index] = piece.usage
+        chunk = {**self._generation.writer.head(), "choices": [self._generation.writer.choice(piece)]}
+        if self._generation.include_usage:
+            chunk["usage"] = None
+        return event(chunk)
+
+    def _work(self, pieces: Sequence[Completion]) -> int:
+        tokens = sum(len(piece.token_ids) + len(piece.prompt_logprobs) for piece in pieces)
+        return tokens * (1 + (self._generation.params.logprobs or 0))
+
+    def _usage(self) -> Json:
+        """A prompt counts once, and as cached only so far as none of its choices had to compute it."""
+        n, prompts = self._generation.params.n, self._generation.prompts
+        prompt_tokens = sum(map(len, prompts))
+        completion_tokens = sum(usage.completion_tokens for usage in self._usages.values())
+        cached = sum(
+            min(self._usages[number * n + choice].cached_tokens for choice in range(n))
+            for number in range(len(prompts))
+        )
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {
+                "cached_tokens": cached,
+                "cached_by_tier": {"device": cached, "host": 0, "disk": 0, "peer": 0},
+            },
+        }
+
+
+async def _send_part(send: Send, data: bytes) -> None:
+    await send({"type": "http.response.body", "body": data, "more_body": True})
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

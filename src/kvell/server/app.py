@@ -1,0 +1,108 @@
+"""The routes."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from kvell.engine.core import Engine
+from kvell.errors import EngineStoppedError, KvellError
+from kvell.server import chat, completions, tokens
+from kvell.server.answer import Answer
+from kvell.server.body import parse_body, read_body
+from kvell.server.generation import Generation
+from kvell.server.schemas import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from kvell.server.wire import Json, UnknownModelError, answer_error, json_response
+
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+
+def create_app(engine: Engine, served_model_name: str) -> Starlette:
+    """An ASGI application over `engine`, which the caller goes on owning and must close."""
+    service = _Service(engine, served_model_name)
+    routes = [
+        service.post("/v1/chat/completions", ChatBody, chat.translate),
+        service.post("/v1/completions", CompletionBody, completions.translate),
+        service.post("/v1/chat/completions/render", ChatBody, tokens.render_chat),
+        service.post("/v1/completions/render", CompletionBody, tokens.render_completion),
+        service.post("/tokenize", TokenizeBody, tokens.tokenize),
+        service.post("/detokenize", DetokenizeBody, tokens.detokenize),
+        Route("/v1/models", service.models),
+        Route("/v1/models/{name:path}", service.model),
+        Route("/health", service.health),
+        Route("/metrics", service.metrics),
+        Route("/server_info", service.server_info),
+        Route("/reset_prefix_cache", service.reset_prefix_cache, methods=["POST"]),
+    ]
+    # Starlette logs the traceback of an error that only the handler for Exception takes.
+    handlers = {KvellError: answer_error, HTTPException: answer_error, Exception: answer_error}
+    return Starlette(routes=routes, exception_handlers=handlers)
+
+
+class _Service:
+    def __init__(self, engine: Engine, name: str) -> None:
+        self._engine, self._name = engine, name
+        self._created = int(time.time())
+
+    def post(self, path: str, schema: type[AnyBody], handle: Callable[[Engine, AnyBody], object]) -> Route:
+        """A route with a JSON body. `handle` runs in a thread, and returns a generation to run or the JSON to send."""
+
+        def prepare(data: bytes) -> Response:
+            body = parse_body(data, schema)
+            body.model = self._check_model(body.model or self._name)
+            result = handle(self._engine, body)
+            return Answer(self._engine, result) if isinstance(result, Generation) else json_response(result)
+
+        async def endpoint(request: Request) -> Response:
+            return await asyncio.to_thread(prepare, await read_body(request))
+
+        return Route(path, endpoint, methods=["POST"])
+
+    async def models(self, request: Request) -> Response:
+        return json_response({"object": "list", "data": [self._model_card()]})
+
+    async def model(self, request: Request) -> Response:
+        self._check_model(request.path_params["name"] or self._name)
+        return json_response(self._model_card())
+
+    async def health(self, request: Request) -> Response:
+        if not self._engine.healthy:
+            raise EngineStoppedError("The engine has stopped.")
+        return json_response({"status": "ok"})
+
+    async def metrics(self, request: Request) -> Response:
+        from kvell.server.metrics import exposition  # here, to keep prometheus_client out of start-up
+
+        return Response(exposition(self._engine.stats, self._name), media_type="text/plain; version=0.0.4")
+
+    async def server_info(self, request: Request) -> Response:
+        engine = self._engine
+        sizes = {"max_model_len": engine.max_model_len, "vocab_size": engine.vocab_size}
+        return json_response({"model": engine.name, "served_model_name": self._name, **sizes, **engine.describe()})
+
+    async def reset_prefix_cache(self, request: Request) -> Response:
+        await asyncio.to_thread(self._engine.reset_prefix_cache)
+        return json_response({"success": True})
+
+    def _check_model(self, name: str) -> str:
+        if name != self._name:
+            raise UnknownModelError(f"The model {name!r:.200} is not served here; use {self._name!r}.", "model")
+        return name
+
+    def _model_card(self) -> Json:
+        return {
+            "id": self._name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "kvell",
+            "root": self._engine.name,
+            "max_model_len": self._engine.max_model_len,
+        }

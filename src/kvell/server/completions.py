@@ -1,0 +1,126 @@
+"""/v1/completions: its prompts in, its choices out."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from kvell.engine.core import Engine
+from kvell.engine.outputs import Completion, TokenLogprob
+from kvell.errors import RequestError
+from kvell.server.generation import Generation
+from kvell.server.logprobs import completion_logprobs
+from kvell.server.schemas import CompletionBody
+from kvell.server.translate import check_length, sampling_params
+from kvell.server.wire import Json
+from kvell.text import TextStream, Tokenizer
+
+DEFAULT_MAX_TOKENS = 16
+MAX_CHOICES_PER_REQUEST = 1024  # prompts times n
+
+
+def translate(engine: Engine, body: CompletionBody) -> Generation:
+    given = _split_prompts(body.prompt)
+    if (choices := len(given) * max(body.n, 1)) > MAX_CHOICES_PER_REQUEST and len(given) > 1:
+        message = f"{len(given)} prompts times n make {choices} choices; the limit is {MAX_CHOICES_PER_REQUEST}."
+        raise RequestError(message, "prompt")
+    prompts = []
+    for prompt in given:
+        prompts.append(engine.encode(prompt, add_special_tokens=body.add_special_tokens))
+        check_length(prompts[-1], engine.max_model_len, "prompt")
+    room = engine.max_model_len - max(map(len, prompts))
+    params = sampling_params(
+        body,
+        default_max_tokens=max(min(DEFAULT_MAX_TOKENS, room), body.min_tokens, 1),
+        logprobs=body.logprobs,
+        prompt_logprobs=body.logprobs if body.echo else None,
+    )
+    return Generation(
+        prompts=prompts,
+        params=params,
+        stream=body.stream,
+        include_usage=bool(body.stream_options and body.stream_options.include_usage),
+        writer=_CompletionWriter(engine.tokenizer, body, given, prompts),
+    )
+
+
+def _split_prompts(prompt: Any) -> list[str | list[int]]:
+    if isinstance(prompt, str) or _is_token_list(prompt):
+        return [prompt]
+    if isinstance(prompt, list) and all(isinstance(item, str) or _is_token_list(item) for item in prompt):
+        return prompt
+    raise RequestError("prompt must be a string, a list of integer token ids, or a list of either.", "prompt")
+
+
+def _is_token_list(value: object) -> bool:
+    return isinstance(value, list) and all(type(item) is int for item in value)
+
+
+class _Cursor:
+    """Follows a text as its tokens come, to say at which character each begins."""
+
+    def __init__(self, text: TextStream, start: int = 0) -> None:
+        self._text, self._position = text, start
+
+    def advance(self, tokens: Sequence[int]) -> list[int]:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._position)
+            self._position += len(self._text.push(token))
+        return offsets
+
+
+class _CompletionWriter:
+    def __init__(
+        self, tokenizer: Tokenizer, body: CompletionBody, given: list[str | list[int]], prompts: list[list[int]]
+    ) -> None:
+        self._tokenizer, self._body, self._prompts = tokenizer, body, prompts
+        self._head = {
+            "id": f"cmpl-{uuid.uuid4().hex}",
+            "object": "text_completion",
+            "created": int(time.time()),
+            "model": body.model,
+        }
+        self._echoes = [self._echo(prompt) if body.echo else ("", []) for prompt in given]
+        self._begun: set[int] = set()
+        self._cursors: dict[int, _Cursor] = {}
+
+    def head(self) -> Json:
+        return self._head
+
+    def choice(self, piece: Completion) -> Json:
+        number = piece.index // self._body.n
+        first = piece.index not in self._begun
+        self._begun.add(piece.index)
+        choice: Json = {
+            "index": piece.index,
+            "text": self._echoes[number][0] + piece.text if first else piece.text,
+            "logprobs": None if self._body.logprobs is None else self._logprobs(piece, number, first),
+            "finish_reason": piece.finish_reason,
+            "stop_reason": piece.stop_reason,
+        }
+        if self._body.return_token_ids:
+            choice["token_ids"] = piece.token_ids
+            choice["prompt_token_ids"] = self._prompts[number] if first else None
+        return choice
+
+    def _echo(self, prompt: str | list[int]) -> tuple[str, list[int]]:
+        """The prompt's text and, if logprobs are wanted, its tokens' offsets."""
+        scored = self._body.logprobs is not None
+        if isinstance(prompt, str):
+            return prompt, self._tokenizer.offsets(prompt, self._body.add_special_tokens) if scored else []
+        cursor = _Cursor(TextStream(self._tokenizer, (), skip_special_tokens=False))
+        return self._tokenizer.decode(prompt, skip_special_tokens=False), cursor.advance(prompt) if scored else []
+
+    def _logprobs(self, piece: Completion, number: int, first: bool) -> Json:
+        prompt, (echo, echo_offsets) = self._prompts[number], self._echoes[number]
+        if first:
+            text = TextStream(self._tokenizer, prompt, skip_special_tokens=self._body.skip_special_tokens)
+            self._cursors[piece.index] = _Cursor(text, start=len(echo))
+        offsets = self._cursors[piece.index].advance(piece.token_ids)
+        if not (first and self._body.echo):
+            return completion_logprobs(self._tokenizer, piece.token_ids, piece.logprobs, offsets)
+        entries: list[TokenLogprob | None] = [None, *piece.prompt_logprobs, *piece.logprobs]
+        return completion_logprobs(self._tokenizer, prompt + piece.token_ids, entries, echo_offsets + offsets)

@@ -1,0 +1,80 @@
+"""The engine's counters in Prometheus's format, under the names that routers and dashboards know from vLLM."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvell.engine.stats import LATENCY_BOUNDS, Stats
+
+_BUCKET_NAMES = (*(str(float(bound)) for bound in LATENCY_BOUNDS), "+Inf")
+
+
+def exposition(stats: Stats, model_name: str) -> bytes:
+    return generate_latest(_StatsCollector(stats, model_name))
+
+
+class _StatsCollector(Collector):
+    def __init__(self, stats: Stats, model_name: str) -> None:
+        self._stats = stats
+        self._labels = {"model_name": model_name, "engine": "0"}
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._gauges()
+        yield from self._counters()
+        yield from self._histograms()
+
+    def _gauges(self) -> Iterator[Metric]:
+        stats = self._stats
+        usage = stats.held_pages / stats.total_pages
+        for name, meaning, value in (
+            ("num_requests_running", "Choices being computed.", stats.running),
+            ("num_requests_waiting", "Choices in the queue.", stats.waiting),
+            ("kv_cache_usage_perc", "Share of KV pages that requests hold, from 0 to 1.", usage),
+            ("gpu_cache_usage_perc", "Old name of kv_cache_usage_perc.", usage),
+            ("gpu_prefix_cache_hit_rate", "Hits over queries.", stats.cached_tokens / max(stats.prompt_tokens, 1)),
+        ):
+            gauge = GaugeMetricFamily(f"vllm:{name}", meaning)
+            gauge.add_sample(gauge.name, self._labels, value)
+            yield gauge
+        info = GaugeMetricFamily("vllm:cache_config_info", "Tokens per page, and pages in the pool.")
+        sizes = {"block_size": str(stats.page_tokens), "num_gpu_blocks": str(stats.total_pages)}
+        info.add_sample(info.name, self._labels | sizes, 1)
+        yield info
+
+    def _counters(self) -> Iterator[Metric]:
+        stats = self._stats
+        for name, meaning, value in (
+            ("prompt_tokens", "Prompt tokens, cached ones included.", stats.prompt_tokens),
+            ("generation_tokens", "Generated tokens.", stats.generated_tokens),
+            ("prefix_cache_queries", "Prompt tokens looked up in the cache.", stats.prompt_tokens),
+            ("prefix_cache_hits", "Prompt tokens found in the cache.", stats.cached_tokens),
+            ("gpu_prefix_cache_queries", "Old name of prefix_cache_queries.", stats.prompt_tokens),
+            ("gpu_prefix_cache_hits", "Old name of prefix_cache_hits.", stats.cached_tokens),
+            ("num_preemptions", "Times that a choice gave up its pages.", stats.preemptions),
+        ):
+            counter = CounterMetricFamily(f"vllm:{name}", meaning)
+            counter.add_sample(f"{counter.name}_total", self._labels, value)
+            yield counter
+        finished = CounterMetricFamily("vllm:request_success", "Choices that have ended.")
+        for reason, count in list(stats.finished.items()):
+            finished.add_sample(f"{finished.name}_total", self._labels | {"finished_reason": reason}, count)
+        yield finished
+
+    def _histograms(self) -> Iterator[Metric]:
+        stats = self._stats
+        for name, meaning, histogram in (
+            ("request_queue_time", "From arrival to the first step.", stats.queue_time),
+            ("time_to_first_token", "From arrival to the first token.", stats.time_to_first_token),
+            ("inter_token_latency", "Between two tokens of a choice.", stats.inter_token_latency),
+            ("request_time_per_output_token", "A choice's mean time between tokens.", stats.time_per_output_token),
+            ("e2e_request_latency", "From arrival to the last token.", stats.request_latency),
+        ):
+            family = HistogramMetricFamily(f"vllm:{name}_seconds", meaning, labels=list(self._labels))
+            buckets = list(zip(_BUCKET_NAMES, accumulate(histogram.counts), strict=True))
+            family.add_metric(list(self._labels.values()), buckets, histogram.total)
+            yield family

@@ -1,0 +1,66 @@
+"""Serving on a socket until a signal comes."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+import uvloop
+
+from kvell.engine.core import Engine
+from kvell.server.app import create_app
+
+_DRAIN_SECONDS = 2  # for clients to read the ends of their answers at shutdown
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none reuses one as it closes
+
+
+def serve(engine: Engine, listener: socket.socket, served_model_name: str) -> None:
+    """Answer on a bound socket until SIGTERM or SIGINT, then close the engine and return. Call on the main thread."""
+    config = uvicorn.Config(
+        create_app(engine, served_model_name),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=5 * _DRAIN_SECONDS,
+    )
+    gc.freeze()  # a full collection stops the step loop too, so spare it everything that start-up made
+    try:
+        uvloop.run(_Server(config, engine).serve([listener]))
+    finally:
+        engine.close()
+
+
+class _Server(uvicorn.Server):
+    """Uvicorn's own server polls for a signal, waits for streams to end, and then dies of that signal."""
+
+    def __init__(self, config: uvicorn.Config, engine: Engine) -> None:
+        super().__init__(config)
+        self._engine = engine
+        self._signalled = asyncio.Event()
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, self._signalled.set)
+        yield
+
+    async def main_loop(self) -> None:
+        await self._signalled.wait()
+        await asyncio.to_thread(self._engine.close)
+        asyncio.get_running_loop().call_later(_DRAIN_SECONDS, self._drop_connections)
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

@@ -1,0 +1,45 @@
+"""The routes that only convert between text and tokens."""
+
+from __future__ import annotations
+
+from kvell.engine.core import Engine
+from kvell.errors import RequestError
+from kvell.server import chat, completions
+from kvell.server.logprobs import token_label
+from kvell.server.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from kvell.server.translate import template_arguments
+from kvell.server.wire import Json
+from kvell.text import TextStream
+
+# Clients count tokens in order to cut a text down, so /tokenize goes beyond a short context.
+_TOKENIZE_AT_LEAST = 131_072
+
+
+def tokenize(engine: Engine, body: TokenizeBody) -> Json:
+    if body.prompt is not None and body.messages is None:
+        text, add_special_tokens = body.prompt, body.add_special_tokens is not False
+    elif body.messages is not None and body.prompt is None:
+        text = engine.chat_template.render(body.messages, **template_arguments(body))
+        add_special_tokens = bool(body.add_special_tokens)
+    else:
+        raise RequestError("Give either prompt or messages.", "prompt")
+    tokens = engine.tokenizer.encode(text, add_special_tokens, limit=max(engine.max_model_len, _TOKENIZE_AT_LEAST))
+    labels = [token_label(engine.tokenizer, token) for token in tokens] if body.return_token_strs else None
+    return {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens, "token_strs": labels}
+
+
+def detokenize(engine: Engine, body: DetokenizeBody) -> Json:
+    for token in body.tokens:
+        if not 0 <= token < engine.vocab_size:
+            raise RequestError(f"tokens must be from 0 to {engine.vocab_size - 1}, not {token!r:.40}.", "tokens")
+    # Token by token, because one long call of decode would hold the GIL throughout.
+    text = TextStream(engine.tokenizer, (), skip_special_tokens=False)
+    return {"prompt": "".join([text.push(token) for token in body.tokens]) + text.finish()}
+
+
+def render_completion(engine: Engine, body: CompletionBody) -> list[Json]:
+    return [{"model": body.model, "token_ids": prompt} for prompt in completions.translate(engine, body).prompts]
+
+
+def render_chat(engine: Engine, body: ChatBody) -> Json:
+    return {"model": body.model, "token_ids": chat.encode(engine, body)}

@@ -1,0 +1,57 @@
+"""The steps from a request body to the engine's terms that several routes share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from kvell.errors import RequestError
+from kvell.sampling.params import SamplingParams
+from kvell.server.schemas import GenerationBody, SamplingFields, TemplateFields
+
+_SET_BY_THE_REQUEST = ("self", "messages", "tools", "add_generation_prompt", "continue_final_message")
+
+
+def sampling_params(
+    body: GenerationBody, *, default_max_tokens: int | None, logprobs: int | None, prompt_logprobs: int | None = None
+) -> SamplingParams:
+    if body.best_of not in (None, body.n):
+        raise RequestError(f"best_of is supported only when it equals n ({body.n}).", "best_of")
+    if body.response_format and body.response_format.type != "text":
+        message = f"response_format of type {body.response_format.type!r:.40} is not supported; only 'text' is."
+        raise RequestError(message, "response_format")
+    limits = (body.max_completion_tokens, body.max_tokens, default_max_tokens)
+    return SamplingParams(
+        **{name: getattr(body, name) for name in SamplingFields.model_fields},
+        max_tokens=next((limit for limit in limits if limit is not None), None),
+        logit_bias={_bias_token(key): bias for key, bias in body.logit_bias.items() if bias is not None},
+        logprobs=logprobs,
+        prompt_logprobs=prompt_logprobs,
+    )
+
+
+def template_arguments(body: TemplateFields) -> dict[str, Any]:
+    for name in _SET_BY_THE_REQUEST:
+        if name in body.chat_template_kwargs:
+            raise RequestError(f"chat_template_kwargs must not set {name}.", "chat_template_kwargs")
+    return {
+        **body.chat_template_kwargs,
+        "tools": body.tools,
+        "add_generation_prompt": body.add_generation_prompt,
+        "continue_final_message": body.continue_final_message,
+    }
+
+
+def check_length(prompt: Sequence[int], context: int, field: str) -> None:
+    """The engine checks this too, but /render never reaches it, and a batch should fail at its first long prompt."""
+    if not prompt:
+        raise RequestError("The prompt is empty; it needs at least one token.", field)
+    if len(prompt) > context:
+        raise RequestError(f"The prompt has {len(prompt)} tokens, but the context holds {context}.", field)
+
+
+def _bias_token(key: str) -> int:
+    try:
+        return int(key)
+    except ValueError:
+        raise RequestError(f"logit_bias keys must be integer token ids, not {key!r:.40}.", "logit_bias") from None

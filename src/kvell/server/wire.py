@@ -1,0 +1,74 @@
+"""JSON as it is sent: answers, events and errors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from kvell.errors import EngineStoppedError, QueueFullError, RequestError
+
+Json = dict[str, Any]
+
+
+class UnknownModelError(RequestError):
+    """The request names a model that is not served here."""
+
+
+class BodyTooLargeError(RequestError):
+    """The request was refused before it was parsed."""
+
+
+_STATUS_AND_CODE: dict[type[Exception], tuple[int, str | None]] = {  # subclasses first
+    UnknownModelError: (404, "model_not_found"),
+    BodyTooLargeError: (413, "request_too_large"),
+    RequestError: (400, None),
+    QueueFullError: (429, "queue_full"),
+    EngineStoppedError: (503, "engine_stopped"),
+}
+
+
+def dump(value: object) -> bytes:
+    return to_json(value, inf_nan_mode="null")
+
+
+def event(value: Json) -> bytes:
+    data = dump(value)
+    if not data.isascii():
+        # JSON allows these in a string, but clients that split lines as Python does would cut the event there.
+        for character in "\x85\u2028\u2029":
+            data = data.replace(character.encode(), b"\\u%04x" % ord(character))
+    return b"data: %b\n\n" % data
+
+
+def json_response(value: object, status: int = 200) -> Response:
+    return Response(dump(value), status, media_type="application/json")
+
+
+def describe_error(error: Exception) -> tuple[int, Json]:
+    """The status and body for an error. The text of an unexpected one goes to the log, never to the client."""
+    for kind, (status, code) in _STATUS_AND_CODE.items():
+        if isinstance(error, kind):
+            return status, _error_body(status, str(error), getattr(error, "param", None), code)
+    return 500, _error_body(500, "The server failed to handle the request; its log has the cause.")
+
+
+async def answer_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
+        response = json_response(_error_body(error.status_code, message), error.status_code)
+        response.headers.update(error.headers or {})
+        return response
+    status, body = describe_error(error)
+    response = json_response(body, status)
+    if status == 429:
+        response.headers["retry-after"] = "1"
+    return response
+
+
+def _error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
