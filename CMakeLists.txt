@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.18)
+project(kvell LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+option(KVELL_SANITIZE "Build with AddressSanitizer" OFF)
+
+# Exactness needs every rounding to be one that the source asks for, so the compiler may not fuse operations.
+add_compile_options(-ffp-contract=off -fno-math-errno)
+if(KVELL_SANITIZE)
+  add_compile_options(-fsanitize=address -fno-omit-frame-pointer -g1)
+  add_link_options(-fsanitize=address)
+endif()
+set(warnings -Wall -Wextra)
+
+add_library(core STATIC
+  csrc/attend.cpp csrc/cpu.cpp csrc/decoder.cpp csrc/matrix.cpp csrc/sampler.cpp csrc/thread_pool.cpp)
+target_compile_options(core PRIVATE ${warnings})
+find_package(Threads REQUIRED)
+target_link_libraries(core PUBLIC Threads::Threads)
+
+# One kernel source, built once per instruction set. csrc/cpu.cpp chooses among them at run time.
+function(add_kernels name)
+  add_library(kernels_${name} OBJECT csrc/kernels/table.cpp)
+  target_compile_definitions(kernels_${name} PRIVATE KVELL_TABLE=kernels_${name} KVELL_NAME="${name}")
+  target_compile_options(kernels_${name} PRIVATE ${warnings} ${ARGN})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+add_kernels(portable -DKVELL_PORTABLE)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
+  add_kernels(avx2 ${avx2})
+  add_kernels(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+nanobind_add_module(_native NOSTRIP csrc/module.cpp csrc/decoder_bindings.cpp csrc/ops_bindings.cpp)
+target_compile_options(_native PRIVATE ${warnings})
+target_link_libraries(_native PRIVATE core)
+install(TARGETS _native LIBRARY DESTINATION kvell)

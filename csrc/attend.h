@@ -1,0 +1,81 @@
+// Grouped-query attention over a batch of sequences. Prefill, decode and draft checks differ only in their counts.
+#pragma once
+
+#include <atomic>
+#include <span>
+#include <vector>
+
+#include "buffer.h"
+#include "cpu.h"
+
+namespace kvell {
+
+struct AttentionShape {
+  int heads, kv_heads, head_dim;
+  float scale;
+  bool causal = true;  // query i sees keys up to i + keys - queries; else all of them
+};
+
+// Queries are consecutive rows, sequence after sequence. A query that sees no key gives zeros.
+struct SequenceLengths {
+  int queries, keys;
+};
+
+// The layout accessor: shows keys and values as head pages (formats.h), however they are stored.
+class KvSource {
+ public:
+  KvSource(DType type, bool gathers) : type(type), gathers(gathers) {}
+  virtual ~KvSource() = default;
+
+  // Positions [32 * page, 32 * page + 32) of one KV head. A source that gathers fills `scratch`, which has room for
+  // one head page, and returns it. Slots past the sequence's last key may hold anything. Must not throw.
+  virtual const void* head_page(int sequence, int kv_head, int page, void* scratch) const = 0;
+
+  const DType type;
+  const bool gathers;
+};
+
+class Attender {
+ public:
+  Attender(Cpu& cpu, const AttentionShape& shape) : cpu_(cpu), shape_(shape), threads_(cpu.pool.size()) {}
+
+  // Cuts the work into tasks. One plan serves every layer of a step.
+  void plan(std::span<const SequenceLengths> sequences);
+
+  // A row of queries or output is [heads][head_dim]; strides are in floats. The caller holds a Cpu::Turn.
+  void run(const float* queries, size_t query_stride, const KvSource& source, float* output, size_t output_stride);
+
+ private:
+  // Up to kTileRows (token, query head) pairs of one sequence and KV head.
+  struct Tile {
+    int sequence, kv_head;
+    SequenceLengths lengths;
+    size_t first_query;  // the sequence's first row in the batch
+    size_t first_pair;
+    int rows, segments;
+    bool split = false;  // each segment is a task of its own, and the last to finish merges them
+    size_t states = 0;   // where a split tile's states begin in split_states_
+  };
+  struct Task {
+    int tile, segment;  // the segment counts only if the tile is split
+  };
+  struct ThreadScratch {
+    Scratch<float> queries, states;
+    Scratch<std::byte> pages;
+  };
+
+  int visible_keys(const Tile& tile, int row) const;
+  size_t offset(const Tile& tile, int row, size_t stride) const;
+  void visit(const Tile& tile, int segment, const KvSource& source, ThreadScratch& scratch, float* states) const;
+  void write(const Tile& tile, const float* states, float* output, size_t stride) const;
+
+  Cpu& cpu_;
+  AttentionShape shape_;
+  std::vector<Tile> tiles_;
+  std::vector<Task> tasks_;
+  std::vector<std::atomic<int>> visited_;  // per tile
+  Scratch<float> split_states_;
+  std::vector<ThreadScratch> threads_;
+};
+
+}  // namespace kvell

@@ -1,0 +1,212 @@
+#include "decoder.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <stdexcept>
+
+namespace kvell {
+namespace {
+
+constexpr size_t kRowsPerTask = 32;
+constexpr size_t kLogitRows = 64;  // a scored prompt needs logits for every row; take them this many at a time
+constexpr size_t kCopyBytes = 2 << 20;
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+// One layer of the pool, through each span's page table.
+class PagedLayer : public KvSource {
+ public:
+  PagedLayer(const Pool& pool, const AttentionShape& shape, int layer, std::span<const Span> spans)
+      : KvSource(DType::f16, false),
+        head_elements_(head_page_elements(shape.head_dim)),
+        page_elements_(pool.page_elements),
+        base_(pool.data + size_t(layer) * shape.kv_heads * head_elements_),
+        spans_(spans) {}
+
+  Half* locate(const Span& span, int kv_head, int page) const {
+    return base_ + span.pages[page] * page_elements_ + kv_head * head_elements_;
+  }
+  const void* head_page(int sequence, int kv_head, int page, void*) const override {
+    return locate(spans_[sequence], kv_head, page);
+  }
+
+ private:
+  size_t head_elements_, page_elements_;
+  Half* base_;
+  std::span<const Span> spans_;
+};
+
+}  // namespace
+
+Decoder::Decoder(Cpu& cpu, const AttentionShape& shape, Rope rope, std::optional<Format> format,
+                 const Weights& embedding)
+    : cpu_(cpu), shape_(shape), rope_(std::move(rope)), format_(format), embedding_(embedding), attender_(cpu, shape) {
+  require(shape.heads > 0 && shape.kv_heads > 0 && shape.heads % shape.kv_heads == 0, "kv_heads must divide heads");
+  require(shape.head_dim > 0 && 2 * rope_.frequencies.size() <= size_t(shape.head_dim), "RoPE is wider than a head");
+  // Copied, so that overwriting the checkpoint cannot disturb a running server.
+  const size_t bytes = embedding.outputs * embedding.inputs * size_of(embedding.type);
+  std::byte* copy = arena_.take(bytes);
+  cpu_.pool.run(divide_up(bytes, kCopyBytes), [&](size_t task, int) {
+    const size_t at = task * kCopyBytes;
+    std::memcpy(copy + at, static_cast<const std::byte*>(embedding.data) + at, std::min(kCopyBytes, bytes - at));
+  });
+  embedding_.data = copy;
+}
+
+void Decoder::add_attention(Norm norm, const Weights& query, const Weights& key, const Weights& value,
+                            const Weights& output) {
+  const size_t width = size_t(shape_.heads) * shape_.head_dim, kv_width = size_t(shape_.kv_heads) * shape_.head_dim;
+  require(query.outputs == width && key.outputs == kv_width && value.outputs == kv_width && output.inputs == width &&
+              query.inputs == embedding_.inputs && output.outputs == embedding_.inputs,
+          "attention weights do not fit the model's shape");
+  const Weights fused[] = {query, key, value};
+  blocks_.push_back({Matrix(cpu_, arena_, fused, format_, Epilogue::store, std::move(norm)),
+                     Matrix(cpu_, arena_, {&output, 1}, format_, Epilogue::add, {}), layers_});
+  ++layers_;
+}
+
+void Decoder::add_gated_mlp(Norm norm, const Weights& gate, const Weights& up, const Weights& down) {
+  require(gate.inputs == embedding_.inputs && down.inputs == gate.outputs && down.outputs == embedding_.inputs,
+          "MLP weights do not fit the model's shape");
+  const Weights fused[] = {gate, up};
+  blocks_.push_back({Matrix(cpu_, arena_, fused, format_, Epilogue::gate, std::move(norm)),
+                     Matrix(cpu_, arena_, {&down, 1}, format_, Epilogue::add, {}), -1});
+}
+
+void Decoder::set_head(Norm norm, const Weights& head) {
+  require(head.inputs == embedding_.inputs && head.outputs == embedding_.outputs,
+          "the head does not fit the embedding");
+  head_.emplace(cpu_, arena_, std::span(&head, 1), format_, Epilogue::store, std::move(norm));
+  samplers_.clear();
+  for (int thread = 0; thread < cpu_.pool.size(); ++thread) samplers_.emplace_back(cpu_.kernels, head.outputs);
+}
+
+void Decoder::check(const Span& span, const Pool& pool) const {
+  require(span.start >= 0 && span.count > 0 && span.outputs >= 0 && span.outputs <= span.count, "a span is malformed");
+  const size_t end = size_t(span.start) + span.count, pages = divide_up(end, kPageTokens);
+  require(end <= span.tokens.size() && pages <= span.pages.size(), "a span reaches past its tokens or pages");
+  const auto below = [](size_t limit) { return [=](int32_t index) { return size_t(index) < limit; }; };
+  const auto known = below(embedding_.outputs);
+  require(std::ranges::all_of(span.pages.first(pages), below(pool.pages)), "a page is outside the pool");
+  require(std::ranges::all_of(span.tokens, known), "a token is outside the vocabulary");
+  if (!span.outputs) return;
+  const Sampling* sampling = span.sampling;
+  require(sampling && size_t(sampling->prompt_tokens) <= span.tokens.size(), "a span with outputs needs its prompt");
+  require(std::ranges::all_of(sampling->stop_tokens, known) &&
+              std::ranges::all_of(sampling->logit_bias, known, &TokenValue::first),
+          "a stop or biased token is outside the vocabulary");
+}
+
+std::vector<Prediction> Decoder::step(std::span<const Span> spans, const Pool& pool) {
+  require(head_ && layers_, "the model needs a head and an attention layer");
+  require(pool.page_elements == layers_ * shape_.kv_heads * head_page_elements(shape_.head_dim),
+          "the pool's pages do not fit the model");
+  std::vector<SequenceLengths> lengths;
+  tokens_.clear();
+  for (const Span& span : spans) {
+    check(span, pool);
+    lengths.push_back({span.count, span.start + span.count});
+    for (int i = 0; i < span.count; ++i) tokens_.push_back({&span, span.start + i});
+  }
+  attender_.plan(lengths);
+  prepare_angles();
+
+  Rows hidden = embed();
+  for (const Block& block : blocks_) {
+    if (!hidden.count) break;
+    Rows wide = rows_in(wide_, hidden.count, block.in.outputs());
+    block.in.multiply(cpu_, hidden, wide, prepared_);
+    if (block.layer >= 0) wide = attend(block.layer, wide, spans, pool);
+    // Once the last layer's KV is stored, a row that predicts nothing has done its work.
+    if (block.layer == layers_ - 1) keep_output_rows({&hidden, &wide});
+    if (hidden.count) block.out.multiply(cpu_, wide, hidden, prepared_);
+  }
+  return predict(hidden);
+}
+
+Rows Decoder::rows_in(Scratch<float>& scratch, size_t count, size_t width) {
+  const size_t stride = round_up(width, kBlock);
+  return {scratch.reserve(count * stride), count, stride};
+}
+
+Rows Decoder::embed() {
+  const size_t width = embedding_.inputs, row_bytes = width * size_of(embedding_.type);
+  const Rows hidden = rows_in(hidden_, tokens_.size(), width);
+  for (size_t row = 0; row < hidden.count; ++row) {
+    const int32_t id = tokens_[row].span->tokens[tokens_[row].position];
+    cpu_.kernels.widen(static_cast<const std::byte*>(embedding_.data) + id * row_bytes, embedding_.type, width,
+                       hidden[row]);
+    std::fill(hidden[row] + width, hidden[row + 1], 0.0f);
+  }
+  return hidden;
+}
+
+// Per row, the cosines and then the sines. The angle is rounded to float32, as it is when models are trained.
+void Decoder::prepare_angles() {
+  const size_t pairs = rope_.frequencies.size();
+  float* out = angles_.reserve(tokens_.size() * 2 * pairs);
+  for (const Token& token : tokens_) {
+    for (size_t i = 0; i < pairs; ++i) {
+      const double angle = float(token.position) * rope_.frequencies[i];
+      out[i] = float(std::cos(angle)) * rope_.gain;
+      out[pairs + i] = float(std::sin(angle)) * rope_.gain;
+    }
+    out += 2 * pairs;
+  }
+}
+
+// New K and V go to the pool first and are read back rounded, so a cached and a fresh token look alike.
+Rows Decoder::attend(int layer, Rows qkv, std::span<const Span> spans, const Pool& pool) {
+  const PagedLayer pages(pool, shape_, layer, spans);
+  const int kv_heads = shape_.kv_heads, group = shape_.heads / kv_heads, pairs = rope_.frequencies.size();
+  const size_t head_dim = shape_.head_dim, width = shape_.heads * head_dim;
+  cpu_.pool.run(divide_up(qkv.count, kRowsPerTask) * kv_heads, [&](size_t task, int) {
+    const size_t kv_head = task % kv_heads, first = task / kv_heads * kRowsPerTask;
+    for (size_t row = first; row < std::min(qkv.count, first + kRowsPerTask); ++row) {
+      const float* cos = angles_.data() + row * 2 * pairs;
+      const auto rotate = [&](float* head) { cpu_.kernels.rotate(head, cos, cos + pairs, pairs, rope_.interleaved); };
+      float* key = qkv[row] + width + kv_head * head_dim;
+      for (int i = 0; i < group; ++i) rotate(qkv[row] + (kv_head * group + i) * head_dim);
+      rotate(key);
+      const Token& token = tokens_[row];
+      cpu_.kernels.store_kv(key, key + kv_heads * head_dim, head_dim, token.position % kPageTokens,
+                            pages.locate(*token.span, kv_head, token.position / kPageTokens));
+    }
+  });
+
+  const Rows attended = rows_in(attended_, qkv.count, width);
+  for (size_t row = 0; row < attended.count; ++row) std::fill(attended[row] + width, attended[row + 1], 0.0f);
+  attender_.run(qkv.data, qkv.stride, pages, attended.data, attended.stride);
+  return attended;
+}
+
+void Decoder::keep_output_rows(std::initializer_list<Rows*> buffers) {
+  size_t kept = 0;
+  for (size_t row = 0; row < tokens_.size(); ++row) {
+    const Span& span = *tokens_[row].span;
+    if (tokens_[row].position < span.start + span.count - span.outputs) continue;
+    for (Rows* rows : buffers) std::memmove((*rows)[kept], (*rows)[row], rows->stride * sizeof(float));
+    tokens_[kept++] = tokens_[row];
+  }
+  tokens_.resize(kept);
+  for (Rows* rows : buffers) rows->count = kept;
+}
+
+std::vector<Prediction> Decoder::predict(Rows hidden) {
+  std::vector<Prediction> predictions(hidden.count);
+  for (size_t first = 0; first < hidden.count; first += kLogitRows) {
+    const Rows logits = rows_in(logits_, std::min(kLogitRows, hidden.count - first), head_->outputs());
+    head_->multiply(cpu_, {hidden[first], logits.count, hidden.stride}, logits, prepared_);
+    cpu_.pool.run(logits.count, [&](size_t row, int thread) {
+      const auto [span, position] = tokens_[first + row];
+      predictions[first + row] =
+          samplers_[thread].predict(logits[row], *span->sampling, span->tokens.data(), position + 1);
+    });
+  }
+  return predictions;
+}
+
+}  // namespace kvell

@@ -1,0 +1,80 @@
+// Replays a model's op list (backends/program.py) for one step's spans, from token ids to sampled tokens.
+#pragma once
+
+#include "attend.h"
+#include "matrix.h"
+#include "sampler.h"
+
+namespace kvell {
+
+// Computes positions [start, start + count) of one sequence. The last `outputs` of them predict their next token.
+struct Span {
+  std::span<const int32_t> tokens;  // the sequence from position 0
+  std::span<const int32_t> pages;
+  int start, count, outputs;
+  const Sampling* sampling;
+};
+
+struct Rope {
+  std::vector<float> frequencies;
+  float gain;
+  bool interleaved;
+};
+
+// The KV pool, [pages][layers][kv_heads] of head pages. The caller owns it.
+struct Pool {
+  Half* data;
+  size_t pages, page_elements;
+};
+
+class Decoder {
+ public:
+  Decoder(Cpu& cpu, const AttentionShape& shape, Rope rope, std::optional<Format> format, const Weights& embedding);
+
+  // Each packs its weights, which are not needed afterwards.
+  void add_attention(Norm norm, const Weights& query, const Weights& key, const Weights& value, const Weights& output);
+  void add_gated_mlp(Norm norm, const Weights& gate, const Weights& up, const Weights& down);
+  void set_head(Norm norm, const Weights& head);
+
+  // One prediction per output row, in order. Throws, before writing anything, if an index is out of range.
+  std::vector<Prediction> step(std::span<const Span> spans, const Pool& pool);
+
+  Cpu& cpu() const { return cpu_; }
+
+ private:
+  // Both kinds of block widen the residual stream with `in`, and add to it with `out`.
+  struct Block {
+    Matrix in, out;
+    int layer;  // of the KV page, or -1 for an MLP
+  };
+  struct Token {
+    const Span* span;
+    int position;
+  };
+
+  void check(const Span& span, const Pool& pool) const;
+  Rows embed();
+  void prepare_angles();
+  Rows attend(int layer, Rows qkv, std::span<const Span> spans, const Pool& pool);
+  void keep_output_rows(std::initializer_list<Rows*> buffers);
+  std::vector<Prediction> predict(Rows hidden);
+  static Rows rows_in(Scratch<float>& scratch, size_t count, size_t width);
+
+  Cpu& cpu_;
+  AttentionShape shape_;
+  Rope rope_;
+  std::optional<Format> format_;
+  Arena arena_;
+  Weights embedding_;  // a copy in the arena, in the checkpoint's precision
+  std::vector<Block> blocks_;
+  std::optional<Matrix> head_;
+  int layers_ = 0;
+
+  Attender attender_;
+  std::vector<Sampler> samplers_;  // per thread
+  std::vector<Token> tokens_;      // per row of the running step
+  Scratch<float> hidden_, wide_, attended_, angles_, logits_;
+  Scratch<std::byte> prepared_;
+};
+
+}  // namespace kvell

@@ -1,0 +1,108 @@
+// The native side of backends/cpu.py. The GIL is released for all real work.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "decoder.h"
+
+namespace kvell {
+namespace {
+
+template <class T>
+using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using AnyMatrix = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using PoolArray = nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using LinearArgument = std::pair<AnyMatrix, std::optional<Vector<float>>>;
+using NormArgument = std::pair<Vector<float>, float>;
+using SpanArgument = std::tuple<Vector<int32_t>, Vector<int32_t>, int, int, int, nb::handle>;
+
+template <class T>
+std::span<const T> view(const Vector<T>& vector) {
+  return {vector.data(), vector.size()};
+}
+
+Weights weights(const LinearArgument& linear) {
+  const auto& [matrix, bias] = linear;
+  if (bias && bias->size() != matrix.shape(0)) throw nb::value_error("a bias does not fit its matrix");
+  return {matrix.data(), float_type(matrix.dtype()), matrix.shape(0), matrix.shape(1), bias ? bias->data() : nullptr};
+}
+
+Norm norm(const NormArgument& argument) { return {view(argument.first), argument.second}; }
+
+std::optional<Format> format_named(const std::string& quant) {
+  if (quant == "int8") return Format::int8;
+  if (quant == "none") return std::nullopt;
+  throw nb::value_error("unknown quantisation");
+}
+
+template <class Work>
+auto without_gil(Cpu& cpu, Work work) {
+  const nb::gil_scoped_release release;
+  const Cpu::Turn turn(cpu);
+  return work();
+}
+
+nb::list step(Decoder& decoder, const std::vector<SpanArgument>& arguments, const PoolArray& pages) {
+  std::vector<Span> spans;
+  for (const auto& [tokens, table, start, count, outputs, sampling] : arguments) {
+    spans.push_back({view(tokens), view(table), start, count, outputs, nb::cast<const Sampling*>(sampling)});
+  }
+  const Pool pool{reinterpret_cast<Half*>(pages.data()), pages.shape(0), pages.shape(1) / sizeof(Half)};
+  const std::vector<Prediction> predictions = without_gil(decoder.cpu(), [&] { return decoder.step(spans, pool); });
+
+  nb::list by_span;
+  const Prediction* next = predictions.data();
+  for (const Span& span : spans) {
+    nb::list rows;
+    for (int i = 0; i < span.outputs; ++i, ++next) {
+      rows.append(nb::make_tuple(next->token, next->logprob, nb::tuple(nb::cast(next->top))));
+    }
+    by_span.append(rows);
+  }
+  return by_span;
+}
+
+}  // namespace
+
+void bind_decoder(nb::module_& module) {
+  using namespace nb::literals;
+  using Linear = const LinearArgument&;
+
+  nb::class_<Sampling>(module, "Sampling")
+      .def(nb::init<uint64_t, int, float, float, float, int, float, float, float, std::vector<TokenValue>, int,
+                    std::vector<int32_t>, int, int>(),
+           "seed"_a, "prompt_tokens"_a, "temperature"_a, "top_p"_a, "min_p"_a, "top_k"_a, "repetition_penalty"_a,
+           "presence_penalty"_a, "frequency_penalty"_a, "logit_bias"_a, "min_tokens"_a, "stop_tokens"_a, "logprobs"_a,
+           "prompt_logprobs"_a);
+
+  nb::class_<Decoder>(module, "Decoder")
+      .def(
+          "__init__",
+          [](Decoder* self, Cpu& cpu, const std::string& quant, const AnyMatrix& embedding, int heads, int kv_heads,
+             int head_dim, float scale, const Vector<float>& frequencies, float gain, bool interleaved) {
+            const Rope rope{{view(frequencies).begin(), view(frequencies).end()}, gain, interleaved};
+            const Weights table = weights({embedding, {}});
+            without_gil(cpu, [&] {
+              new (self) Decoder(cpu, {heads, kv_heads, head_dim, scale}, rope, format_named(quant), table);
+            });
+          },
+          nb::keep_alive<1, 2>())
+      .def("add_attention",
+           [](Decoder& self, const NormArgument& n, Linear query, Linear key, Linear value, Linear output) {
+             without_gil(self.cpu(), [&] {
+               self.add_attention(norm(n), weights(query), weights(key), weights(value), weights(output));
+             });
+           })
+      .def("add_gated_mlp",
+           [](Decoder& self, const NormArgument& n, Linear gate, Linear up, Linear down) {
+             without_gil(self.cpu(), [&] { self.add_gated_mlp(norm(n), weights(gate), weights(up), weights(down)); });
+           })
+      .def("set_head", [](Decoder& self, const NormArgument& n,
+                          Linear head) { without_gil(self.cpu(), [&] { self.set_head(norm(n), weights(head)); }); })
+      .def("step", step);
+}
+
+}  // namespace kvell

@@ -1,0 +1,56 @@
+// How numbers lie in memory. Every instruction set reads the same weights and the same KV pages.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace kvell {
+
+enum class Half : uint16_t {};
+enum class BFloat : uint16_t {};
+enum class DType { f32, f16, bf16 };
+
+// Functions here are static: a copy compiled for one instruction set must not serve another.
+static constexpr size_t size_of(DType type) { return type == DType::f32 ? 4 : 2; }
+static constexpr size_t divide_up(size_t value, size_t unit) { return (value + unit - 1) / unit; }
+static constexpr size_t round_up(size_t value, size_t unit) { return divide_up(value, unit) * unit; }
+
+// A matrix is a run of panels of 32 outputs, and a panel is a run of blocks of 64 inputs. Both are padded with zeros.
+//   f32, f16, bf16:  [64 inputs][32 outputs]
+//   int8:            [16 quads][32 outputs][4 inputs] of value + 128, then [32] bf16 scales
+constexpr int kPanel = 32;
+constexpr int kBlock = 64;
+constexpr int kQuads = kBlock / 4;
+enum class Format { f32, f16, bf16, int8 };
+
+static constexpr bool is_quantized(Format format) { return format == Format::int8; }
+
+static constexpr size_t block_bytes(Format format) {
+  if (format == Format::int8) return kPanel * (kBlock + sizeof(BFloat));
+  return kPanel * kBlock * (format == Format::f32 ? 4 : 2);
+}
+
+// 64 activations of one token, rotated and quantised.
+struct ActivationBlock {
+  int32_t quads[kQuads];  // four int8 each
+  int32_t start[2];       // what each integer sum starts from, to cancel the weights' offset of 128
+  float scale;
+};
+
+// A page is [layer][KV head] of head pages. A head page is V [32 tokens][head_dim], then K [head_dim][32 tokens].
+// V comes first because its rows are read in runs of 32, which may reach past the last one.
+constexpr int kPageTokens = 32;
+
+static constexpr size_t head_page_elements(size_t head_dim) { return 2 * kPageTokens * head_dim; }
+
+// Attention works through keys in segments fixed at absolute positions, so no way of sharing them out changes a bit.
+constexpr int kSegmentPages = 8;
+constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
+constexpr int kTileRows = 96;  // most (token, query head) pairs that visit a segment together
+
+// One row's softmax state, in floats: the largest score, the sum of weights, padding, then the weighted sum of values.
+constexpr int kStateMax = 0, kStateWeight = 1, kStateValues = 16;
+
+static constexpr size_t state_floats(size_t head_dim) { return kStateValues + round_up(head_dim, 32); }
+
+}  // namespace kvell

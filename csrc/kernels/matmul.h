@@ -1,0 +1,128 @@
+// output[r][o] = sum over i of input[r][i] * weight[o][i], for one panel of 32 outputs.
+#pragma once
+
+#include "../kernels.h"
+#include "tile.h"
+
+namespace kvell {
+namespace {
+
+constexpr size_t kPrefetchLead = 4096;  // bytes; covers the latency of memory
+
+KVELL_INLINE Vec silu(Vec x) { return x / (splat(1.0f) + exp(min(splat(80.0f), splat(0.0f) - x))); }
+
+void finish_rows(const PanelProduct& product, int first, int rows, const float (*sums)[kPanel]) {
+  for (int r = 0; r < rows; ++r) {
+    float* out = product.output + (first + r) * product.output_stride;
+    Vec low = load(sums[r]), high = load(sums[r] + kLanes);
+    if (product.bias) low = low + load(product.bias), high = high + load(product.bias + kLanes);
+    if (product.epilogue == Epilogue::gate) {
+      store(out, silu(low) * high);
+      continue;
+    }
+    if (product.epilogue == Epilogue::add) low = low + load(out), high = high + load(out + kLanes);
+    store(out, low);
+    store(out + kLanes, high);
+  }
+}
+
+// Tiles pass over a panel several times, and only the first pass would wait for memory. So the passes share out the
+// prefetching: between them they fetch one panel's worth, ending just far enough into the next panel for its first
+// pass.
+KVELL_INLINE Prefetcher plan_prefetch(const PanelProduct& product, int sums, int prefetches_per_block) {
+  const int tiles = divide_up(product.rows, tile_height(sums));
+  const int passes = tiles * 2 / tile_width(divide_up(product.rows, tiles), sums);
+  const size_t block = block_bytes(product.format), bytes = product.blocks * block;
+  return {uintptr_t(product.panel) + bytes - bytes / passes + kPrefetchLead,
+          divide_up(block, passes * prefetches_per_block)};
+}
+
+template <class T>
+void multiply_floats(const PanelProduct& product) {
+  const int depth = product.blocks * kBlock;
+  Prefetcher prefetcher = plan_prefetch(product, kFloatSums, kBlock);
+  for_each_tile<tile_height(kFloatSums)>(product.rows, [&]<int Rows>(int first) KVELL_LAMBDA {
+    constexpr int Width = tile_width(Rows, kFloatSums);
+    alignas(64) float tile[Rows][kPanel];
+    for (int column = 0; column < kPanel; column += Width * kLanes) {
+      Vec sums[Rows][Width];
+      clear(sums);
+      accumulate(sums, reinterpret_cast<const float*>(product.input) + size_t(first) * depth, depth, 1,
+                 reinterpret_cast<const T*>(product.panel) + column, kPanel, depth, prefetcher);
+      store_tile(tile[0] + column, kPanel, sums);
+    }
+    finish_rows(product, first, Rows, tile);
+  });
+}
+
+// A block's products are summed exactly, as integers. Blocks then join the float sum in ascending order.
+template <int Rows, int Width>
+__attribute__((noinline)) void integer_tile(const std::byte* block, int column, const ActivationBlock* x, int blocks,
+                                            Prefetcher& shared_prefetcher, float* out) {
+  constexpr int kRuns = kNarrowSums ? 2 : 1, kRunQuads = kQuads / kRuns;
+  Prefetcher prefetcher = shared_prefetcher;
+  Vec sums[Rows][Width];
+  clear(sums);
+  for (const ActivationBlock* end = x + blocks; x < end; ++x, block += block_bytes(Format::int8)) {
+    Ints totals[Rows][Width];
+    KVELL_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      Ints dots[Rows][Width];
+      for_each_sum<Rows, Width>([&](int r, int c) KVELL_LAMBDA { dots[r][c] = splat(x[r * blocks].start[run]); });
+      _Pragma("GCC unroll 2") for (int k = run * kRunQuads; k < (run + 1) * kRunQuads; ++k) {
+        prefetcher.advance();
+        prefetcher.advance();
+        Ints weights[Width];
+        KVELL_UNROLL
+        for (int c = 0; c < Width; ++c) {
+          weights[c] =
+              each([](I w) { return as_operand(w); }, load_ints(block + 4 * (k * kPanel + column + c * kLanes)));
+        }
+        for_each_sum<Rows, Width>([&](int r, int c) KVELL_LAMBDA {
+          dots[r][c] =
+              each([](I s, I w, I q) { return dot(s, w, q); }, dots[r][c], weights[c], splat(x[r * blocks].quads[k]));
+        });
+      }
+      for_each_sum<Rows, Width>([&](int r, int c) KVELL_LAMBDA {
+        const Ints total = each([](I sum) { return dot_finish(sum); }, dots[r][c]);
+        totals[r][c] = run ? totals[r][c] + total : total;
+      });
+    }
+    prefetcher.advance();
+    const BFloat* scales = reinterpret_cast<const BFloat*>(block + kPanel * kBlock) + column;
+    for_each_sum<Rows, Width>([&](int r, int c) KVELL_LAMBDA {
+      sums[r][c] = fma(to_floats(totals[r][c]), load(scales + c * kLanes) * splat(x[r * blocks].scale), sums[r][c]);
+    });
+  }
+  store_tile(out + column, kPanel, sums);
+  shared_prefetcher = prefetcher;
+}
+
+void multiply_integers(const PanelProduct& product) {
+  Prefetcher prefetcher = plan_prefetch(product, kIntegerSums, 2 * kQuads + 1);
+  for_each_tile<tile_height(kIntegerSums)>(product.rows, [&]<int Rows>(int first) KVELL_LAMBDA {
+    constexpr int Width = tile_width(Rows, kIntegerSums);
+    const auto* x = reinterpret_cast<const ActivationBlock*>(product.input) + size_t(first) * product.blocks;
+    alignas(64) float tile[Rows][kPanel];
+    for (int column = 0; column < kPanel; column += Width * kLanes) {
+      integer_tile<Rows, Width>(product.panel, column, x, product.blocks, prefetcher, tile[0]);
+    }
+    finish_rows(product, first, Rows, tile);
+  });
+}
+
+void multiply(const PanelProduct& product) {
+  switch (product.format) {
+    case Format::f32:
+      return multiply_floats<float>(product);
+    case Format::f16:
+      return multiply_floats<Half>(product);
+    case Format::bf16:
+      return multiply_floats<BFloat>(product);
+    case Format::int8:
+      return multiply_integers(product);
+  }
+}
+
+}  // namespace
+}  // namespace kvell

@@ -1,0 +1,59 @@
+// Kernels that pass once or twice over a single row.
+#pragma once
+
+#include "vec.h"
+
+namespace kvell {
+namespace {
+
+void widen_row(const void* source, DType type, size_t count, float* out) {
+  with_type(type, [&]<class T>(T) {
+    for (size_t i = 0; i < count; i += kLanes) {
+      store_first(out + i, count - i, load_first(static_cast<const T*>(source) + i, count - i));
+    }
+  });
+}
+
+void rms_norm(const float* x, const float* gain, size_t count, float eps, float* out) {
+  const size_t padded = round_up(count, kBlock);
+  Vec squares[2] = {};
+  for (size_t i = 0; i < padded; i += 2 * kLanes) {
+    squares[0] = fma(load(x + i), load(x + i), squares[0]);
+    squares[1] = fma(load(x + i + kLanes), load(x + i + kLanes), squares[1]);
+  }
+  const Vec scale = splat(1 / __builtin_sqrtf(sum_across(squares[0] + squares[1])[0] / count + eps));
+  for (size_t i = 0; i < padded; i += kLanes) store(out + i, load(x + i) * scale * load(gain + i));
+}
+
+template <bool Interleaved>
+void rotate_pairs(float* __restrict head, const float* __restrict cos, const float* __restrict sin, int pairs) {
+  for (int i = 0; i < pairs; ++i) {
+    float &first = head[Interleaved ? 2 * i : i], &second = head[Interleaved ? 2 * i + 1 : i + pairs];
+    const float a = first, b = second;
+    first = a * cos[i] - b * sin[i];
+    second = b * cos[i] + a * sin[i];
+  }
+}
+
+void rotate(float* head, const float* cos, const float* sin, int pairs, bool interleaved) {
+  interleaved ? rotate_pairs<true>(head, cos, sin, pairs) : rotate_pairs<false>(head, cos, sin, pairs);
+}
+
+KVELL_INLINE float row_max(const float* x, size_t count) {
+  Vec largest = splat(-kInfinity);
+  for (size_t i = 0; i < count; i += kLanes) largest = max(load(x + i), largest);
+  return max_across(largest)[0];
+}
+
+KVELL_INLINE float exp_sum(const float* x, size_t count, float shift, float scale, float* out) {
+  Vec sum = splat(0.0f);
+  for (size_t i = 0; i < count; i += kLanes) {
+    const Vec value = exp((load(x + i) - splat(shift)) * splat(scale));
+    store(out + i, value);
+    sum = sum + value;
+  }
+  return sum_across(sum)[0];
+}
+
+}  // namespace
+}  // namespace kvell

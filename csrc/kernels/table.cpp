@@ -1,0 +1,27 @@
+// Compiled once per instruction set. Everything but the table has internal linkage, and the kernels call no shared
+// inline code, so the linker cannot hand one CPU's instructions to another.
+#include "attention.h"
+#include "matmul.h"
+#include "quantize.h"
+#include "rows.h"
+
+namespace kvell {
+
+extern const Kernels KVELL_TABLE;
+const Kernels KVELL_TABLE = {
+    .name = KVELL_NAME,
+    .fused = kFused,
+    .widen = widen_row,
+    .rms_norm = rms_norm,
+    .quantize = quantize,
+    .pack = pack,
+    .multiply = multiply,
+    .rotate = rotate,
+    .store_kv = store_kv,
+    .visit = visit,
+    .merge = merge,
+    .max = row_max,
+    .exp_sum = exp_sum,
+};
+
+}  // namespace kvell

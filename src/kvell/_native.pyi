@@ -1,0 +1,48 @@
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_TOKENS: int
+
+_Norm = tuple[NDArray[np.float32], float]  # weight, eps
+_Linear = tuple[NDArray[Any], NDArray[np.float32] | None]  # weight (bfloat16 as uint16), bias
+_Span = tuple[NDArray[np.int32], NDArray[np.int32], int, int, int, Sampling]  # tokens, pages, start, count, outputs
+
+def instruction_sets() -> list[str]: ...
+def reserve(size: int, /) -> NDArray[np.uint8]: ...
+
+class Cpu:
+    def __init__(self, instruction_set: str, threads: int, /) -> None: ...
+    @property
+    def instruction_set(self) -> str: ...
+    @property
+    def fused(self) -> bool: ...
+    @property
+    def threads(self) -> int: ...
+
+class Sampling:
+    def __init__(self, **fields: object) -> None: ...
+
+class Decoder:
+    def __init__(
+        self,
+        cpu: Cpu,
+        quant: str,
+        embedding: NDArray[Any],
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        attention_scale: float,
+        rope_frequencies: NDArray[np.float32],
+        rope_gain: float,
+        rope_interleaved: bool,
+        /,
+    ) -> None: ...
+    def add_attention(self, norm: _Norm, query: _Linear, key: _Linear, value: _Linear, output: _Linear, /) -> None: ...
+    def add_gated_mlp(self, norm: _Norm, gate: _Linear, up: _Linear, down: _Linear, /) -> None: ...
+    def set_head(self, norm: _Norm, head: _Linear, /) -> None: ...
+    def step(
+        self, spans: Sequence[_Span], pool: NDArray[np.uint8], /
+    ) -> list[list[tuple[int, float, tuple[tuple[int, float], ...]]]]: ...
