@@ -1,0 +1,3 @@
+from kvell.cli import main
+
+main()

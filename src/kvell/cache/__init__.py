@@ -1,0 +1,1 @@
+"""KV pages: who holds them, what they contain, and which go first."""

@@ -1,0 +1,42 @@
+"""Gives a command the engine's flags, each with its KVELL_* variable."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+from kvell.engine.options import EngineOptions, flag_name
+
+Model = Annotated[str, typer.Argument(envvar="KVELL_MODEL", help="A Hugging Face Hub id, or a folder.")]
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces the command's `options` parameter with one flag for each field of `EngineOptions`."""
+    signature = inspect.signature(command, eval_str=True)
+    parameters = [parameter for parameter in signature.parameters.values() if parameter.name != "options"]
+    for option in fields(EngineOptions):
+        about = option.metadata
+        flag = typer.Option(
+            option.default,
+            flag_name(option.name),
+            envvar=f"KVELL_{option.name.upper()}",
+            metavar=about["kind"],
+            help=about["help"],
+            rich_help_panel="Engine",
+        )
+        kind = int if about["kind"] == "N" else str
+        parameters.append(inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=flag, annotation=kind))
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        options = EngineOptions(**{option.name: arguments.pop(option.name) for option in fields(EngineOptions)})
+        command(options=options, **arguments)
+
+    vars(run)["__signature__"] = signature.replace(parameters=parameters)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

@@ -1,0 +1,106 @@
+"""`kvell chat` and `kvell generate`."""
+
+from __future__ import annotations
+
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvell.cli.flags import Model
+from kvell.engine.options import DEFAULT_MODEL, EngineOptions
+from kvell.errors import RequestError
+from kvell.sampling.params import SamplingParams
+
+if TYPE_CHECKING:
+    from kvell.engine.outputs import Completion
+
+Temperature = Annotated[float | None, typer.Option(help="0 is greedy.")]
+MaxTokens = Annotated[int | None, typer.Option(help="Most tokens in an answer. Default: until the model stops.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def generate(
+    options: EngineOptions,
+    model: Model,
+    prompt: Annotated[str, typer.Argument(help="The text to continue, or - to read it from standard input.")],
+    temperature: Temperature = 0.0,
+    max_tokens: MaxTokens = None,
+    seed: Seed = None,
+) -> None:
+    """Write one completion to standard output."""
+    from kvell.engine.llm import LLM
+
+    params = SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=seed)
+    if prompt == "-":
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    with LLM(model, **vars(options)) as llm:
+        for piece in llm.stream(prompt, params):
+            _show(piece.text)
+    print()
+
+
+def chat(
+    options: EngineOptions,
+    model: Model = DEFAULT_MODEL,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    temperature: Temperature = None,
+    max_tokens: MaxTokens = None,
+    seed: Seed = None,
+) -> None:
+    """Talk to a model in the terminal."""
+    from kvell.engine.llm import LLM
+
+    params = SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=seed)
+    opening = [{"role": "system", "content": system}] if system else []
+    with LLM(model, **vars(options)) as llm:
+        llm.tokenize([*opening, {"role": "user", "content": "Hello"}])  # fails now if the model cannot chat
+        print("/clear starts afresh, Ctrl-C stops an answer, Ctrl-D or /exit leaves.", file=sys.stderr)
+        history = opening
+        for line in _lines():
+            if line == "/clear":
+                history = opening
+                continue
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                history = [*asked, {"role": "assistant", "content": _answer(llm.stream(asked, params))}]
+            except RequestError as error:
+                print(f"kvell: {error} /clear starts afresh.", file=sys.stderr)
+
+
+def _lines() -> Iterator[str]:
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401 (gives input() line editing and history)
+    with suppress(EOFError):
+        while (line := input("> " if sys.stdin.isatty() else "").lstrip("\ufeff").strip()) != "/exit":
+            if line:
+                yield line
+
+
+def _answer(pieces: Iterator[Completion]) -> str:
+    text, times, usage = "", [time.perf_counter()], None
+    with suppress(KeyboardInterrupt):
+        for piece in pieces:
+            _show(piece.text)
+            text, usage = text + piece.text, piece.usage
+            times.append(time.perf_counter())
+    print()
+    if usage:
+        speed = f", {(usage.completion_tokens - 1) / (times[-1] - times[1]):.1f} tokens/s" if len(times) > 2 else ""
+        print(
+            f"[{usage.completion_tokens} tokens{speed}, first after {times[1] - times[0]:.2f} s, "
+            f"{usage.cached_tokens} of {usage.prompt_tokens} prompt tokens cached]",
+            file=sys.stderr,
+        )
+    return text
+
+
+def _show(text: str) -> None:
+    print(_TERMINAL_CONTROLS.sub("", text) if sys.stdout.isatty() else text, end="", flush=True)

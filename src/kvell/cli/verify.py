@@ -1,0 +1,22 @@
+"""`kvell verify`."""
+
+from __future__ import annotations
+
+import typer
+
+from kvell.cli.flags import Model
+from kvell.engine.options import DEFAULT_MODEL, EngineOptions
+
+
+def verify(options: EngineOptions, model: Model = DEFAULT_MODEL) -> None:
+    """Check that every path gives the same bits on this model and machine."""
+    from kvell.engine.verify import verify as verdicts
+
+    print(f"{model}, quant {options.quant}: each path against one request at a time", flush=True)
+    failed = False
+    for verdict in verdicts(model, options):
+        result = "DIFFERENT" if verdict.different else "identical" if verdict.exercised else "NOT TAKEN"
+        same = verdict.compared - verdict.different
+        print(f"{result}  {verdict.path:<44}{same} of {verdict.compared} tokens and logprobs", flush=True)
+        failed |= not verdict.passed
+    raise typer.Exit(int(failed))

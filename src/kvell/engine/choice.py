@@ -1,0 +1,79 @@
+"""One choice of a request: turns the model's predictions into text, and decides when it ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from kvell.backends.step import PAGE_TOKENS, Prediction, Sampling
+from kvell.cache.keys import Key
+from kvell.engine.outputs import Completion, FinishReason, TokenLogprob, Usage
+from kvell.errors import KvellError
+from kvell.sampling.params import SamplingParams
+from kvell.scheduler.request import Request
+from kvell.text import TextStream
+
+# Called on the engine's thread, so it must not block. An error is the last thing that it gets.
+Listener = Callable[[list[Completion] | KvellError], None]
+
+
+@dataclass(eq=False)
+class Job:
+    """The choices that were submitted together."""
+
+    listener: Listener
+    params: SamplingParams
+    stop_tokens: frozenset[int]
+    arrived_at: float
+    choices: list[Choice] = field(default_factory=list)
+
+
+class Choice(Request):
+    def __init__(
+        self, job: Job, prompt: Sequence[int], max_tokens: int, root: Key, sampling: Sampling, text: TextStream
+    ) -> None:
+        super().__init__(prompt, len(prompt) + max_tokens, root, PAGE_TOKENS, sampling.prompt_logprobs >= 0)
+        self.job, self.index, self.sampling = job, len(job.choices), sampling
+        self.first_token_at: float | None = None
+        self.last_token_at = 0.0
+        self.started = False
+        self._max_tokens, self._text = max_tokens, text
+        self._scores: list[TokenLogprob] = []
+
+    @property
+    def generated(self) -> int:
+        return self.known - self.prompt_tokens
+
+    def take(self, first_position: int, predictions: list[Prediction]) -> Completion | None:
+        """Takes the predictions of the tokens from `first_position` on. Returns None while the prompt is scored."""
+        scored = max(0, self.prompt_tokens - first_position)
+        self._scores += map(TokenLogprob._make, predictions[:scored])
+        if len(predictions) <= scored:
+            return None
+        piece = Completion(self.index, prompt_logprobs=self._scores)
+        self._scores = []
+        if self._max_tokens:
+            self._add_token(predictions[scored], piece)
+        if not piece.finish_reason and self.generated == self._max_tokens:
+            self._finish(piece, "length")
+        return piece
+
+    def _add_token(self, prediction: Prediction, piece: Completion) -> None:
+        token, params = prediction[0], self.job.params
+        self.append(token)
+        piece.token_ids.append(token)
+        if params.logprobs is not None:
+            piece.logprobs.append(TokenLogprob._make(prediction))
+        if token in self.job.stop_tokens:
+            if params.include_stop_str_in_output:
+                piece.text += self._text.push(token, may_stop=False)
+            self._finish(piece, "stop", token if token in params.stop_token_ids else None)
+            return
+        piece.text += self._text.push(token, may_stop=self.generated >= params.min_tokens)
+        if self._text.stopped_by is not None:
+            self._finish(piece, "stop", self._text.stopped_by)
+
+    def _finish(self, piece: Completion, reason: FinishReason, stop_reason: str | int | None = None) -> None:
+        piece.text += self._text.finish()
+        piece.finish_reason, piece.stop_reason = reason, stop_reason
+        piece.usage = Usage(self.prompt_tokens, self.generated, self.cached_tokens or 0)

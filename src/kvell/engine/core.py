@@ -1,0 +1,141 @@
+"""Joins model, back end, cache and scheduler, and checks each request before it reaches them."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from kvell.backends.cpu import CpuBackend
+from kvell.backends.machine import available_memory
+from kvell.backends.step import PAGE_TOKENS
+from kvell.cache.keys import root_key
+from kvell.cache.pool import PagePool
+from kvell.engine.choice import Choice, Job, Listener
+from kvell.engine.loop import StepLoop
+from kvell.engine.options import EngineOptions, format_size
+from kvell.engine.progress import progress_bar
+from kvell.engine.sizing import context_wanted, pool_pages
+from kvell.engine.stats import Stats
+from kvell.errors import OptionError, RequestError
+from kvell.models import find_model, load_model
+from kvell.sampling.params import SamplingParams
+from kvell.sampling.resolve import for_choice, resolve
+from kvell.scheduler.core import Scheduler
+from kvell.text import ChatTemplate, TextStream, Tokenizer
+
+logger = logging.getLogger("kvell")
+
+Prompt = str | Sequence[int]
+
+
+class Engine:
+    """All methods may be called from any thread."""
+
+    def __init__(self, name: str, options: EngineOptions) -> None:
+        self.name, self.options = name, options
+        self._model = model = load_model(find_model(name))
+        self.tokenizer, self.chat_template = Tokenizer(model.folder), ChatTemplate(model.folder)
+        self.vocab_size = model.program.vocab_size
+        self._eos_tokens = model.eos_token_ids | ({eos} if (eos := self.tokenizer.eos_token_id) is not None else set())
+        context = context_wanted(options, model.context_length)
+
+        try:
+            with progress_bar(f"Packing weights ({options.quant})") as progress:
+                backend = CpuBackend(model.program, options.quant, options.threads, options.isa, progress)
+            pool = PagePool(pool_pages(options, context, backend.layout.page_bytes, available_memory()))
+            pages = backend.reserve_pages(pool.size)
+        except MemoryError:
+            raise OptionError("There is not enough memory. Use a smaller model, --quant or --kv-cache.") from None
+        self.max_model_len = min(context, pool.size * PAGE_TOKENS)
+        if self.max_model_len < context:
+            message = "The KV pool (%s) lowers the context from %d to %d tokens. Raise --kv-cache for more."
+            logger.warning(message, format_size(pages.nbytes), context, self.max_model_len)
+
+        self._facts = {
+            "device": "cpu",
+            "isa": backend.cpu.instruction_set,
+            "threads": backend.cpu.threads,
+            "kv_cache": pages.nbytes,
+            "page_bytes": backend.layout.page_bytes,
+        }
+        self.stats = Stats(PAGE_TOKENS, pool.size)
+        self._scheduler = Scheduler(pool, PAGE_TOKENS, options.max_num_seqs, options.max_num_batched_tokens)
+        self._loop = StepLoop(backend, pages, self._scheduler, self.stats)
+
+    @property
+    def healthy(self) -> bool:
+        return not self._loop.stopped
+
+    def describe(self) -> dict[str, Any]:
+        shown = ("quant", "max_num_seqs", "max_num_batched_tokens", "max_waiting", "draft")
+        settings = {name: getattr(self.options, name) for name in shown}
+        return {"max_model_len": self.max_model_len, **settings, **self._facts}
+
+    def encode(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt, add_special_tokens, limit=self.max_model_len)
+        elif hasattr(prompt, "tolist"):
+            prompt = prompt.tolist()
+        if not isinstance(prompt, list | tuple | range):
+            raise RequestError(f"A prompt must be text or a list of token ids, not {type(prompt).__name__}.", "prompt")
+        for token in prompt:
+            if not (type(token) is int or isinstance(token, Integral)) or not 0 <= token < self.vocab_size:
+                message = f"prompt has token id {token!r:.40}; this model's ids are 0 to {self.vocab_size - 1}."
+                raise RequestError(message, "prompt")
+        return list(prompt)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> list[int]:
+        return self.encode(self.chat_template.render(messages, **template_options), add_special_tokens=False)
+
+    def submit(
+        self, prompts: Sequence[Sequence[int]], params: SamplingParams, listener: Listener, bounded: bool = True
+    ) -> Job:
+        """Queues `params.n` choices for each encoded prompt, all or none. Only `bounded` jobs mind the queue's limit."""
+        limit = self.options.max_waiting if bounded else None
+        if limit and len(prompts) * params.n > limit:
+            message = f"{len(prompts)} prompts with n = {params.n} exceed the limit of {limit} choices in one request."
+            raise RequestError(message, "prompt" if len(prompts) > 1 else "n")
+        lengths = [self._output_limit(len(prompt), params) for prompt in prompts]
+        shared = resolve(params, self._model.sampling_defaults, self._eos_tokens, self.vocab_size)
+        job = Job(listener, params, frozenset(shared.stop_tokens), time.monotonic())
+        root = root_key(params.cache_salt)
+        for prompt, max_tokens in zip(prompts, lengths, strict=True):
+            for number in range(params.n):
+                text = TextStream(
+                    self.tokenizer,
+                    prompt,
+                    stop=params.stop,
+                    include_stop=params.include_stop_str_in_output,
+                    skip_special_tokens=params.skip_special_tokens,
+                )
+                sampling = for_choice(shared, len(prompt), params.seed, number)
+                job.choices.append(Choice(job, prompt, max_tokens, root, sampling, text))
+        self._loop.submit(job, limit)
+        return job
+
+    def cancel(self, job: Job) -> None:
+        self._loop.cancel(job)
+
+    def reset_prefix_cache(self) -> None:
+        self._loop.call(self._scheduler.pool.forget)
+
+    def close(self) -> None:
+        self._loop.close()
+
+    def _output_limit(self, prompt_tokens: int, params: SamplingParams) -> int:
+        if not prompt_tokens:
+            raise RequestError("The prompt is empty; it needs at least one token.", "prompt")
+        room = self.max_model_len - prompt_tokens
+        # Clients recognise an overflow by "maximum context length".
+        overflow = f"This model's maximum context length is {self.max_model_len} tokens. The prompt has {prompt_tokens}"
+        if room < (params.max_tokens != 0):
+            raise RequestError(f"{overflow}, which leaves no room for an answer. Shorten it.", "prompt")
+        for name in ("max_tokens", "min_tokens"):
+            if (wanted := getattr(params, name) or 0) > room:
+                raise RequestError(f"{overflow}, so {name} can be at most {room}, not {wanted}.", name)
+        if params.max_tokens is not None:
+            return params.max_tokens
+        return max(params.min_tokens, min(room, self._model.max_new_tokens or room))

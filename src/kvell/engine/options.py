@@ -1,0 +1,69 @@
+"""The engine's options. The command line's flags, their KVELL_* variables and `LLM`'s keywords all come from here."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, fields
+from os import PathLike
+from typing import Any
+
+from kvell.errors import OptionError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+Size = int | str  # bytes, or text such as "512MiB"
+
+
+def parse_size(size: Size, flag: str) -> int:
+    """K, M, G and T are powers of 1024 alone or with "iB", and powers of 1000 with "B"."""
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d*)?|\.\d+) *(?:([kmgt])(ib?|b)?|b)?", str(size).strip().lower(), re.ASCII)
+    if not match:
+        raise OptionError(f"{flag} must be a size such as 512MiB, 2G or 1.5gb, not {size!r}.")
+    number, prefix, suffix = match.groups()
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return int(float(number) * (1000 if suffix == "b" else 1024) ** power)
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TiB"
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _option(default: object, kind: str, help: str, **limits: object) -> Any:
+    """`kind` is N (a whole number, up to `most`), SIZE, PATH, or NAME (one of `choices`, if given)."""
+    return field(default=default, metadata={"kind": kind, "help": help, **limits})
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    quant: str = _option("int8", "NAME", "int8, or none for the checkpoint's precision.", choices=("int8", "none"))
+    device: str = _option("auto", "NAME", "Where the model runs.", choices=("auto", "cpu"))
+    threads: int | None = _option(None, "N", "Compute threads. Default: the cores that we may use.", most=1024)
+    isa: str = _option("auto", "NAME", "The build of the CPU kernels, such as avx2 or portable.")
+    max_model_len: int | None = _option(None, "N", "Most tokens of prompt plus output. Default: the model's.")
+    max_num_seqs: int = _option(64, "N", "Most requests that run at once.")
+    max_num_batched_tokens: int = _option(512, "N", "Most tokens in one step.")
+    max_waiting: int = _option(1024, "N", "Most requests that wait; further ones get 429.")
+    kv_cache: Size | None = _option(None, "SIZE", "Size of the KV pool. Default: from free memory.")
+    cache_dir: str | PathLike[str] | None = _option(None, "PATH", "Kvell's folder. Nothing is stored there yet.")
+    draft: str = _option("off", "NAME", "Speculative decoding.", choices=("off",))
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value, flag, about = getattr(self, option.name), flag_name(option.name), option.metadata
+            if value is None and option.default is None:
+                continue
+            if about["kind"] == "SIZE":
+                parse_size(value, flag)
+            most = about.get("most", 2**30)
+            if about["kind"] == "N" and not (type(value) is int and 1 <= value <= most):
+                raise OptionError(f"{flag} must be a whole number from 1 to {most}, not {value!r}.")
+            if "choices" in about and value not in about["choices"]:
+                raise OptionError(f"{flag} must be one of {', '.join(about['choices'])}, not {value!r}.")

@@ -1,0 +1,91 @@
+"""A job's output as it comes, for a thread or for an event loop. Each turn gives all pieces since the last."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Self
+
+from kvell.engine.core import Engine
+from kvell.engine.outputs import Completion
+from kvell.errors import KvellError
+from kvell.sampling.params import SamplingParams
+
+
+class _Stream:
+    def __init__(self, engine: Engine, prompts: Sequence[Sequence[int]], params: SamplingParams, bounded: bool) -> None:
+        self._engine = engine
+        self._inbox: deque[list[Completion] | KvellError] = deque()
+        self._unfinished = len(prompts) * params.n
+        self._job = engine.submit(prompts, params, self._receive, bounded)
+
+    def close(self) -> None:
+        """Cancels whatever has not finished."""
+        if self._unfinished:
+            self._unfinished = 0
+            self._engine.cancel(self._job)
+            self._wake()
+
+    def _wake(self) -> None:
+        raise NotImplementedError
+
+    def _receive(self, news: list[Completion] | KvellError) -> None:
+        self._inbox.append(news)
+        self._wake()
+
+    def _drain(self) -> list[Completion]:
+        pieces: list[Completion] = []
+        while self._inbox and not (pieces and isinstance(self._inbox[0], KvellError)):
+            news = self._inbox.popleft()
+            if isinstance(news, KvellError):
+                self._unfinished = 0
+                raise news
+            pieces += news
+        self._unfinished -= sum(piece.finish_reason is not None for piece in pieces)
+        return pieces
+
+
+class Stream(_Stream):
+    def __init__(self, engine: Engine, prompts: Sequence[Sequence[int]], params: SamplingParams) -> None:
+        self._news = threading.Event()
+        super().__init__(engine, prompts, params, bounded=False)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> list[Completion]:
+        while self._unfinished:
+            self._news.clear()
+            if pieces := self._drain():
+                return pieces
+            self._news.wait()
+        raise StopIteration
+
+    def _wake(self) -> None:
+        self._news.set()
+
+
+class AsyncStream(_Stream):
+    def __init__(
+        self, engine: Engine, prompts: Sequence[Sequence[int]], params: SamplingParams, bounded: bool = True
+    ) -> None:
+        self._news, self._event_loop = asyncio.Event(), asyncio.get_running_loop()
+        super().__init__(engine, prompts, params, bounded)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Completion]:
+        while self._unfinished:
+            self._news.clear()
+            if pieces := self._drain():
+                return pieces
+            await self._news.wait()
+        raise StopAsyncIteration
+
+    def _wake(self) -> None:
+        with suppress(RuntimeError):  # the event loop has closed, and nobody is listening
+            self._event_loop.call_soon_threadsafe(self._news.set)

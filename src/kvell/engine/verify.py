@@ -1,0 +1,110 @@
+"""Proves exactness on a model and machine: the same requests down every path must give the same bits."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kvell import _native
+from kvell.backends.step import PAGE_TOKENS
+from kvell.engine.core import Engine
+from kvell.engine.options import EngineOptions
+from kvell.engine.outputs import Completion, TokenLogprob, join
+from kvell.engine.streams import Stream
+from kvell.errors import OptionError
+from kvell.sampling.params import SamplingParams
+
+# Either side of a page's edge, and past an attention segment's.
+PROMPT_LENGTHS = (5, 31, 33, 64, 290)
+NEW_TOKENS = 40
+CONTEXT = 352
+
+
+@dataclass(frozen=True)
+class Verdict:
+    path: str
+    compared: int  # tokens, each with its logprob and those of the likeliest tokens
+    different: int
+    exercised: bool = True  # False if the path was not taken, so that equality proves nothing
+
+    @property
+    def passed(self) -> bool:
+        return self.exercised and not self.different
+
+
+def verify(model: str, options: EngineOptions) -> Iterator[Verdict]:
+    """Each path is compared with running the requests one at a time, from an empty cache."""
+
+    def start(**changes: Any) -> closing[Engine]:
+        return closing(Engine(model, replace(options, **changes)))
+
+    with start() as engine:
+        if engine.max_model_len < CONTEXT:
+            raise OptionError(f"Verifying needs a context of {CONTEXT} tokens; this one has {engine.max_model_len}.")
+        facts, trial = engine.describe(), _Trial(engine)
+        yield trial.compare("all requests in one batch", trial.run(engine, "batch"))
+        warm = trial.run(engine, "batch")
+        yield trial.compare("prefix cache hit", warm, any(each.usage and each.usage.cached_tokens for each in warm))
+        yield trial.score(engine)
+
+    small_pool = {"kv_cache": (CONTEXT // PAGE_TOKENS) * facts["page_bytes"], "max_model_len": CONTEXT}
+    with start(**small_pool, max_num_seqs=len(PROMPT_LENGTHS), max_num_batched_tokens=512) as engine:
+        yield trial.compare("preemption and eviction", trial.run(engine, "small"), engine.stats.preemptions > 0)
+
+    variants: dict[str, dict[str, Any]] = {"prompts in chunks of 37": {"max_num_batched_tokens": 37}}
+    threads = 1 if facts["threads"] > 1 else 3
+    variants[f"threads: {threads} instead of {facts['threads']}"] = {"threads": threads}
+    fused = _native.Cpu(facts["isa"], 1).fused
+    for isa in _native.instruction_sets():
+        if isa != facts["isa"] and _native.Cpu(isa, 1).fused == fused:
+            variants[f"kernels: {isa} instead of {facts['isa']}"] = {"isa": isa}
+    for path, changes in variants.items():
+        with start(**changes) as engine:
+            yield trial.compare(path, trial.run(engine, "variant"))
+
+
+class _Trial:
+    """Requests long and short, greedy and sampled, with and without penalties."""
+
+    def __init__(self, engine: Engine) -> None:
+        rng = random.Random(0)
+        self._prompts = [[rng.randrange(engine.vocab_size) for _ in range(length)] for length in PROMPT_LENGTHS]
+        self._wanted = [_finish(self._submit(engine, i, "alone")).logprobs for i in range(len(self._prompts))]
+
+    def run(self, engine: Engine, salt: str) -> list[Completion]:
+        streams = [self._submit(engine, i, salt) for i in range(len(self._prompts))]
+        return [_finish(stream) for stream in streams]
+
+    def compare(self, path: str, completions: list[Completion], exercised: bool = True) -> Verdict:
+        return self._judge(path, [completion.logprobs for completion in completions], exercised)
+
+    def score(self, engine: Engine) -> Verdict:
+        params = SamplingParams(max_tokens=0, prompt_logprobs=3, cache_salt="score")
+        texts = [p + [entry.token_id for entry in out] for p, out in zip(self._prompts, self._wanted, strict=True)]
+        scores = [_finish(Stream(engine, [text], params)).prompt_logprobs[-NEW_TOKENS:] for text in texts]
+        return self._judge("output scored as a prompt", scores, True)
+
+    def _judge(self, path: str, results: list[list[TokenLogprob]], exercised: bool) -> Verdict:
+        pairs = [pair for both in zip(results, self._wanted, strict=True) for pair in zip(*both, strict=True)]
+        return Verdict(path, len(pairs), sum(got != wanted for got, wanted in pairs), exercised)
+
+    def _submit(self, engine: Engine, i: int, salt: str) -> Stream:
+        params = SamplingParams(
+            max_tokens=NEW_TOKENS,
+            ignore_eos=True,
+            logprobs=3,
+            temperature=0.8 * (i % 2),
+            top_p=0.95,
+            frequency_penalty=0.1 * (i // 3),
+            seed=i,
+            cache_salt=salt,
+        )
+        return Stream(engine, [self._prompts[i]], params)
+
+
+def _finish(stream: Stream) -> Completion:
+    with closing(stream):
+        return join(piece for pieces in stream for piece in pieces)[0]

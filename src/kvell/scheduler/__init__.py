@@ -1,0 +1,1 @@
+"""Which tokens run next. Pure policy: no model and no tensors."""
