@@ -1,8 +1,149 @@
-// The native side of kvell.ops.
+// The native side of kvell.ops: the engine's kernels, on arrays that the caller lays out.
+// Python explains bad arguments. The checks here only keep every access in bounds.
+#include <climits>
+#include <cstring>
+
+#include "attend.h"
 #include "bindings.h"
+#include "sampler.h"
 
 namespace kvell {
+namespace {
 
-void bind_ops(nb::module_&) {}
+template <class T, size_t Rank>
+using Dense = nb::ndarray<T, nb::ndim<Rank>, nb::c_contig, nb::device::cpu>;
+using Indexes = Dense<const int64_t, 1>;
+using Pages = nb::ndarray<nb::ro, nb::ndim<4>, nb::device::cpu>;  // [page][slot][KV head][channel], any strides
+using Logits = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
+
+constexpr int64_t kLongestSequence = INT_MAX - kSegmentTokens;
+
+void require(bool condition) {
+  if (!condition) throw nb::value_error("the arguments do not fit each other");
+}
+
+bool all_below(const Indexes& indexes, size_t limit) {
+  return std::all_of(indexes.data(), indexes.data() + indexes.size(), [&](int64_t i) { return size_t(i) < limit; });
+}
+
+// Copies 32 positions at a time from the caller's pages, of any size, into a head page. T is an element's bits.
+template <class T>
+class GatheredPages final : public KvSource {
+ public:
+  GatheredPages(const Pages& keys, const Pages& values, std::span<const SequenceLengths> lengths,
+                std::span<const int64_t* const> tables)
+      : KvSource(float_type(keys.dtype()), true), keys_(keys), values_(values), lengths_(lengths), tables_(tables) {}
+
+  const void* head_page(int sequence, int kv_head, int page, void* scratch) const override {
+    const size_t head_dim = keys_.shape(3), page_size = keys_.shape(1), first = size_t(page) * kPageTokens;
+    const size_t count = std::min<size_t>(kPageTokens, lengths_[sequence].keys - first);
+    T *value_rows = static_cast<T*>(scratch), *key_columns = value_rows + kPageTokens * head_dim;
+    // The kernel computes on whole vectors before it masks, and should not meet uninitialised memory.
+    if (count < kPageTokens) std::fill_n(value_rows, head_page_elements(head_dim), T{});
+    const int64_t key_step = keys_.stride(3), value_step = values_.stride(3);
+    for (size_t i = 0; i < count; ++i) {
+      const int64_t source_page = tables_[sequence][(first + i) / page_size], slot = (first + i) % page_size;
+      const T *key = head(keys_, source_page, slot, kv_head), *value = head(values_, source_page, slot, kv_head);
+      for (int64_t d = 0; d < int64_t(head_dim); ++d) key_columns[d * kPageTokens + i] = key[d * key_step];
+      if (value_step == 1) {
+        std::memcpy(value_rows + i * head_dim, value, head_dim * sizeof(T));
+      } else {
+        for (int64_t d = 0; d < int64_t(head_dim); ++d) value_rows[i * head_dim + d] = value[d * value_step];
+      }
+    }
+    return scratch;
+  }
+
+ private:
+  static const T* head(const Pages& pages, int64_t page, int64_t slot, int64_t kv_head) {
+    const int64_t offset = page * pages.stride(0) + slot * pages.stride(1) + kv_head * pages.stride(2);
+    return static_cast<const T*>(pages.data()) + offset;
+  }
+
+  const Pages &keys_, &values_;
+  std::span<const SequenceLengths> lengths_;
+  std::span<const int64_t* const> tables_;
+};
+
+// `page_ids` lists the pages that each sequence's keys fill, sequence after sequence.
+void attend(Cpu& cpu, const Dense<const float, 3>& queries, const Pages& keys, const Pages& values,
+            const Indexes& page_ids, const Indexes& query_counts, const Indexes& key_counts, float scale, bool causal,
+            const Dense<float, 3>& output) {
+  const size_t heads = queries.shape(1), head_dim = queries.shape(2), kv_heads = keys.shape(2);
+  const DType type = float_type(keys.dtype());
+  for (size_t axis = 0; axis < 4; ++axis) require(keys.shape(axis) == values.shape(axis));
+  for (size_t axis = 0; axis < 3; ++axis) require(queries.shape(axis) == output.shape(axis));
+  require(values.dtype() == keys.dtype() && keys.shape(1) > 0 && keys.shape(3) == head_dim);
+  require(heads > 0 && heads <= INT_MAX && kv_heads > 0 && heads % kv_heads == 0);
+  require(head_dim > 0 && head_dim <= INT_MAX / kTileRows);
+  require(query_counts.size() == key_counts.size() && key_counts.size() <= INT_MAX);
+  require(all_below(query_counts, kLongestSequence) && all_below(key_counts, kLongestSequence));
+  require(all_below(page_ids, keys.shape(0)));
+
+  std::vector<SequenceLengths> lengths;
+  std::vector<const int64_t*> tables;
+  size_t rows = 0, pages = 0;
+  for (size_t i = 0; i < key_counts.size(); ++i) {
+    lengths.push_back({int(query_counts(i)), int(key_counts(i))});
+    tables.push_back(page_ids.data() + pages);
+    rows += query_counts(i);
+    pages += divide_up(key_counts(i), keys.shape(1));
+    require(pages <= page_ids.size());
+  }
+  require(rows == queries.shape(0));
+
+  const nb::gil_scoped_release release;
+  const Cpu::Turn turn(cpu);
+  Attender attender(cpu, {int(heads), int(kv_heads), int(head_dim), scale, causal});
+  attender.plan(lengths);
+  const auto run = [&](const KvSource& source) {
+    attender.run(queries.data(), heads * head_dim, source, output.data(), heads * head_dim);
+  };
+  if (type == DType::f32) {
+    run(GatheredPages<uint32_t>(keys, values, lengths, tables));
+  } else {
+    run(GatheredPages<uint16_t>(keys, values, lengths, tables));
+  }
+}
+
+// x is [token][head][2 * pairs]; cos and sin are [token][pairs].
+void rotate_neighbours(Cpu& cpu, const Dense<float, 3>& x, const Dense<const float, 2>& cos,
+                       const Dense<const float, 2>& sin) {
+  const size_t tokens = x.shape(0), heads = x.shape(1), pairs = cos.shape(1);
+  require(cos.shape(0) == tokens && sin.shape(0) == tokens && sin.shape(1) == pairs);
+  require(x.shape(2) == 2 * pairs && x.shape(2) <= INT_MAX);
+  const nb::gil_scoped_release release;
+  const Cpu::Turn turn(cpu);
+  cpu.pool.run(tokens, [&](size_t token, int) {
+    for (size_t head = 0; head < heads; ++head) {
+      cpu.kernels.rotate(x.data() + (token * heads + head) * 2 * pairs, cos.data() + token * pairs,
+                         sin.data() + token * pairs, pairs, true);
+    }
+  });
+}
+
+// Entry k charges logits[rows[k]][token_ids[k]].
+void penalize_entries(const Logits& logits, const Dense<const float, 1>& presence,
+                      const Dense<const float, 1>& frequency, const Indexes& rows, const Indexes& token_ids,
+                      const Indexes& counts) {
+  require(presence.size() == logits.shape(0) && frequency.size() == logits.shape(0));
+  require(token_ids.size() == rows.size() && counts.size() == rows.size());
+  require(all_below(rows, logits.shape(0)) && all_below(token_ids, logits.shape(1)));
+  const nb::gil_scoped_release release;
+  for (size_t k = 0; k < rows.size(); ++k) {
+    penalize(logits(rows(k), token_ids(k)), int(counts(k)), presence(rows(k)), frequency(rows(k)));
+  }
+}
+
+}  // namespace
+
+void bind_ops(nb::module_& module) {
+  // Without noconvert, nanobind would write to a converted copy of an array of the wrong type.
+  const auto in = nb::arg();
+  const auto out = nb::arg().noconvert();
+  module.def("attend", attend, in, in, in, in, in, in, in, in, in, out);
+  module.def("rotate_neighbours", rotate_neighbours, in, out, in, in);
+  module.def("penalize", penalize_entries, out, in, in, in, in, in);
+}
 
 }  // namespace kvell

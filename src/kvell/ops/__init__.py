@@ -1,0 +1,29 @@
+"""The engine's kernels as functions on NumPy arrays or CPU torch tensors. Each has a plain NumPy `ref_` twin."""
+
+from kvell.ops.attention import ref_token_attention, ref_varlen_attention, token_attention, varlen_attention
+from kvell.ops.kv_copy import destindex_copy_kv, ref_destindex_copy_kv
+from kvell.ops.penalty import apply_penalty, ref_apply_penalty
+from kvell.ops.rope import glm2_rope, ref_glm2_rope
+
+# The names that these ops have in ixformer.
+lightllm_tokenattention = token_attention
+lightllm_destindex_copy_kv = destindex_copy_kv
+lightllm_apply_penalty = apply_penalty
+lightllm_glm2_rope = glm2_rope
+
+__all__ = [
+    "apply_penalty",
+    "destindex_copy_kv",
+    "glm2_rope",
+    "lightllm_apply_penalty",
+    "lightllm_destindex_copy_kv",
+    "lightllm_glm2_rope",
+    "lightllm_tokenattention",
+    "ref_apply_penalty",
+    "ref_destindex_copy_kv",
+    "ref_glm2_rope",
+    "ref_token_attention",
+    "ref_varlen_attention",
+    "token_attention",
+    "varlen_attention",
+]
