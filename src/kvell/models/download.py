@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import errno
+import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from kvell.errors import ModelError
@@ -11,14 +13,14 @@ from kvell.models.checkpoint import INDEX_FILE, SINGLE_FILE, read_index
 from kvell.models.generation import GENERATION_FILE
 
 TOKENIZER_FILE = "tokenizer.json"
-SMALL_FILES = (
-    GENERATION_FILE,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "additional_chat_templates/tool_use.jinja",
-    TOKENIZER_FILE,
-)
+_SMALL_FILES = (GENERATION_FILE, TOKENIZER_FILE, "tokenizer_config.json", "special_tokens_map.json")
+_TEMPLATE_FILE = re.compile(r"(chat_template|additional_chat_templates/[\w-]+)\.jinja")
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
+
+
+def small_files(offered: Iterable[str]) -> list[str]:
+    """Those of a repository's files that Kvell reads beside the config and the weights."""
+    return sorted(file for file in offered if file in _SMALL_FILES or _TEMPLATE_FILE.fullmatch(file))
 
 
 def download(model_id: str, cache: Path) -> Path:
@@ -32,8 +34,10 @@ def download(model_id: str, cache: Path) -> Path:
 
 
 def _fetch_model(model_id: str, cache: Path) -> Path:
-    from huggingface_hub import hf_hub_download, list_repo_files
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, list_repo_files
 
+    # With no network this fails at once, where a download would retry for half a minute.
+    get_hf_file_metadata(hf_hub_url(model_id, CONFIG_FILE))
     # The config comes first, so that a model that cannot run costs a kilobyte.
     snapshot = Path(hf_hub_download(model_id, CONFIG_FILE, cache_dir=cache)).parent
     read_architecture(read_config(snapshot))
@@ -50,7 +54,7 @@ def _fetch_model(model_id: str, cache: Path) -> Path:
     weights = {SINGLE_FILE} if SINGLE_FILE in offered else set(read_index(fetch(INDEX_FILE)).values())
     if absent := weights - offered:
         raise ModelError(f"{model_id} lacks {min(absent)}, which its {INDEX_FILE} names; use a complete copy")
-    for file in [*(file for file in SMALL_FILES if file in offered), *sorted(weights)]:
+    for file in [*small_files(offered), *sorted(weights)]:
         fetch(file)
     return snapshot
 
@@ -76,6 +80,3 @@ def _explain(error: BaseException, cache: Path) -> str:
             return f"cannot write to {cache} ({cause.strerror}); fix that, or set HF_HOME to another folder"
         cause = cause.__cause__
     return f"the connection failed ({type(error).__name__}); check the network and try again, or name a local folder"
-
-
-_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)

@@ -12,7 +12,7 @@ from pathlib import Path
 from kvell.errors import ModelError
 from kvell.models.architecture import CONFIG_FILE
 from kvell.models.checkpoint import INDEX_FILE, SINGLE_FILE, read_index
-from kvell.models.download import SMALL_FILES, TOKENIZER_FILE, download
+from kvell.models.download import TOKENIZER_FILE, download, small_files
 from kvell.models.settings import Settings
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -61,4 +61,4 @@ def _listed_small_files(repository: Path, commit: str) -> list[str]:
         listed = Settings.read(repository / "trees" / f"{commit}.json").section("files")
     except ModelError:
         return []
-    return [file for file in SMALL_FILES if file in listed]
+    return small_files(listed.values)

@@ -1,0 +1,159 @@
+"""`find_model` in a fresh process, with the real Hub client, against a local stand-in for the Hub."""
+
+import hashlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from kvell.models import find_model, load_model
+from tests.models.folders import INDEX, contents, edit_json, refusal, split_into_shards
+
+MODEL, COMMIT = "owner/tiny", "c0ffee" + "0" * 34
+FIND = """
+import sys
+from kvell.errors import ModelError
+from kvell.models import find_model
+try:
+    print(find_model(sys.argv[1]))
+except ModelError as error:
+    print(error)
+print("huggingface_hub" in sys.modules)
+"""
+
+
+class Hub(ThreadingHTTPServer):
+    """Serves one folder as MODEL."""
+
+    def __init__(self, folder: Path, home: Path) -> None:
+        super().__init__(("127.0.0.1", 0), HubHandler)
+        self.folder, self.home = folder, home
+        self.sent: list[str] = []
+        self.faults: dict[str, tuple[int, str]] = {}  # by file: the status, and the Hub's error code
+
+    def find(self, name: str = MODEL, **variables: str) -> tuple[str, bool]:
+        """The folder or the error, and whether the Hub client was imported."""
+        self.sent.clear()
+        environment = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
+        environment |= {"HF_HOME": str(self.home), "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}"}
+        environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"} | variables
+        output = subprocess.check_output([sys.executable, "-c", FIND, name], env=environment, text=True, timeout=120)
+        result, imported = output.splitlines()
+        return result, imported == "True"
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    server: Hub
+
+    def do_GET(self) -> None:
+        files = {path.name: path.read_bytes() for path in self.server.folder.iterdir()}
+        route = unquote(urlsplit(self.path).path)
+        file = route.rpartition("/")[2]
+        if route.startswith(f"/api/models/{MODEL}/tree/"):
+            listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": name} for name in files]
+            self.reply(200, json.dumps(listing).encode())
+        elif not route.startswith(f"/{MODEL}/resolve/"):
+            self.reply(401, error="RepoNotFound")
+        elif file in self.server.faults or file not in files:
+            status, error = self.server.faults.get(file, (404, "EntryNotFound"))
+            self.reply(status, error=error)
+        else:
+            if self.command == "GET":
+                self.server.sent.append(file)
+            self.reply(200, files[file])
+
+    do_HEAD = do_GET
+
+    def reply(self, status: int, body: bytes = b"", error: str = "") -> None:
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header(*(("X-Error-Code", error) if error else ("X-Repo-Commit", COMMIT)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments: object) -> None:
+        """Keeps the test's output quiet."""
+
+
+@pytest.fixture
+def hub(folder: Path, tmp_path: Path) -> Iterator[Hub]:
+    with Hub(folder, tmp_path / "home") as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_download_takes_what_is_needed_resumes_and_is_then_used_without_the_client(hub: Hub) -> None:
+    first, second, third = (shard.name for shard in split_into_shards(hub.folder))
+    for file in ["chat_template.jinja", "pytorch_model.bin", "consolidated.safetensors", "modeling_tiny.py"]:
+        (hub.folder / file).write_text(file)
+
+    hub.faults[second] = 400, "BadRequest"
+    assert "HTTP 400" in hub.find()[0]
+    assert hub.sent == ["config.json", INDEX, "chat_template.jinja", "tokenizer.json", "tokenizer_config.json", first]
+
+    hub.faults.clear()
+    found, _ = hub.find()
+    assert hub.sent == [second, third]
+    assert contents(load_model(found).program) == contents(load_model(hub.folder).program)
+    assert hub.find() == (found, False)
+
+
+def test_a_cached_copy_that_lacks_a_listed_file_is_completed(hub: Hub) -> None:
+    found, _ = hub.find()
+    (hub.folder / "chat_template.jinja").write_text("{{ messages }}")
+    listing = Path(found).parents[1] / "trees" / f"{COMMIT}.json"
+    listing.parent.mkdir(exist_ok=True)
+    listing.write_text(json.dumps({"files": {path.name: {} for path in hub.folder.iterdir()}}))
+    assert hub.find()[0] == found
+    assert hub.sent == ["chat_template.jinja"]
+
+
+def test_an_unsupported_architecture_costs_only_its_config(hub: Hub) -> None:
+    edit_json(hub.folder / "config.json", model_type="gpt2")
+    assert '"gpt2" is not supported' in hub.find()[0]
+    assert hub.sent == ["config.json"]
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors", "tokenizer.json"])
+def test_a_repository_that_lacks_a_file(hub: Hub, file: str) -> None:
+    (hub.folder / file).unlink()
+    assert f"has no {file}" in hub.find()[0]
+    assert set(hub.sent) <= {"config.json"}
+
+
+def test_unknown_and_gated_models(hub: Hub) -> None:
+    assert "check the spelling" in hub.find("owner/other")[0]
+    hub.faults["config.json"] = 403, "GatedRepo"
+    assert "accept its licence" in hub.find()[0]
+
+
+def test_no_network(hub: Hub) -> None:
+    assert "HF_HUB_OFFLINE is set" in hub.find(HF_HUB_OFFLINE="1")[0]
+    with socket.socket() as refusing:  # bound, so that the port stays ours, but not listening
+        refusing.bind(("127.0.0.1", 0))
+        assert "check the network" in hub.find(HF_ENDPOINT=f"http://127.0.0.1:{refusing.getsockname()[1]}")[0]
+
+
+def test_a_cache_that_cannot_be_written(hub: Hub) -> None:
+    hub.home.write_text("a file in the folder's place")
+    assert "set HF_HOME" in hub.find()[0]
+
+
+def test_local_names(folder: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("HOME", str(folder.parent))
+    assert find_model(str(folder)) == find_model("~/model") == folder
+    assert "is a file" in refusal(str(folder / "model.safetensors"), find_model)
+    assert "is empty" in refusal("", find_model)
+    for name in ["./absent", str(folder / "absent"), "a/b/c", "two\nlines"]:
+        assert "neither a folder nor a Hub id" in refusal(name, find_model)
