@@ -78,6 +78,7 @@ def test_no_template_fails_on_render(folder):
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
+        ("{# nothing #}", "empty prompt"),
         ("{% if %}", "Expected an expression"),
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{{ messages[0].content + 1 }}", "concatenate"),

@@ -65,6 +65,8 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail in any way
             reason = " ".join(str(error).split()) or type(error).__name__
             raise RequestError(f"The model's chat template failed: {reason:.500}", "messages") from None
+        if not text:
+            raise RequestError("The model's chat template gave an empty prompt for these messages.", "messages")
         return _cut_at_mark(text) if continue_final_message else text
 
     def _template(self, source: str) -> Template:

@@ -56,7 +56,7 @@ class Tokenizer:
                 f"The prompt is not valid Unicode: it has a lone surrogate, {found}.", "prompt"
             ) from None
         if limit is not None and len(text) > _WINDOW and self._is_far_beyond(text, limit):
-            message = f"The prompt has {len(text)} characters, far more than the limit of {limit} tokens allows."
+            message = f"The prompt has {len(text)} characters, far beyond a maximum context length of {limit} tokens."
             raise RequestError(message, "prompt")
         return self._encode(text, add_special_tokens)
 
