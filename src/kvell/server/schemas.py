@@ -19,9 +19,13 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _refuse(value: object) -> None:
+    raise ValueError("This field is not supported; leave it out")
+
+
 def _refuse_if_set(value: object) -> None:
     if value:
-        raise ValueError("This field is not supported; leave it out")
+        _refuse(value)
 
 
 Item = TypeVar("Item")
@@ -33,6 +37,7 @@ TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), BeforeValidator(_not_boo
 Milliseconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 TokenId = Annotated[int, Field(strict=True)]
 Unsupported = Annotated[Any, AfterValidator(_refuse_if_set)]  # ignoring it would give an answer to another question
+UnsupportedEvenIfEmpty = Annotated[Any, AfterValidator(_refuse)]  # where 0 or {} asks for something too
 
 
 class Fields(BaseModel):
@@ -101,9 +106,9 @@ class GenerationBody(Body, SamplingFields):
     bad_words: Unsupported = None
     guided_choice: Unsupported = None
     guided_grammar: Unsupported = None
-    guided_json: Unsupported = None
+    guided_json: UnsupportedEvenIfEmpty = None
     guided_regex: Unsupported = None
-    prompt_logprobs: Unsupported = None
+    prompt_logprobs: UnsupportedEvenIfEmpty = None
     structured_outputs: Unsupported = None
     truncate_prompt_tokens: Unsupported = None
     use_beam_search: Unsupported = None

@@ -47,7 +47,9 @@ def check_length(prompt: Sequence[int], context: int, field: str) -> None:
     if not prompt:
         raise RequestError("The prompt is empty; it needs at least one token.", field)
     if len(prompt) > context:
-        raise RequestError(f"The prompt has {len(prompt)} tokens, but the context holds {context}.", field)
+        # Clients recognise an overflow by "maximum context length".
+        message = f"This model's maximum context length is {context} tokens. The prompt has {len(prompt)}. Shorten it."
+        raise RequestError(message, field)
 
 
 def _bias_token(key: str) -> int:
