@@ -1,9 +1,68 @@
 PYTHON ?= python3
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+TORCH := torch==2.13.0
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip --disable-pip-version-check
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
+CPP := $(filter csrc/%,$(NATIVE)) $(wildcard tests/native/*.cpp)
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: build
+.PHONY: serve test lint sanitize test-clang test-neon format build
 
-build:
-	flock /tmp/kvell-build.lock $(PIP) install -q --no-deps --no-build-isolation -Cbuild-dir=build/release -e .
+# make serve ARGS="HuggingFaceTB/SmolLM2-1.7B-Instruct --port 8080"
+serve: build
+	$(BIN)/kvell serve $(ARGS)
+
+# make test ARGS="tests/cache -x"
+test: build .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: build .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+# The kernel tests under AddressSanitizer (Linux, gcc). With -S, Python finds this build instead of the editable one.
+sanitize: .venv/.dev
+	$(INSTALL) --no-build-isolation --no-deps --upgrade --target build/sanitized --root-user-action ignore \
+		--config-settings=build-dir=build/asan --config-settings=cmake.define.KVELL_SANITIZE=ON .
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized:$$(echo .venv/lib/python*/site-packages) \
+		$(BIN)/python -S -m pytest --capture=sys tests/ops tests/backends
+
+# The kernel tests without Python: built by clang, and built for Arm and run under qemu-user.
+KERNEL_TESTS = cmake -S . -B build/$@ -G Ninja -DCMAKE_BUILD_TYPE=Release --log-level=WARNING
+
+test-clang: .venv/.tools
+	$(KERNEL_TESTS) -DCMAKE_CXX_COMPILER=clang++ && cmake --build build/$@
+	build/$@/kernels_test
+
+test-neon: .venv/.tools
+	$(KERNEL_TESTS) -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_EXE_LINKER_FLAGS=-static && cmake --build build/$@
+	qemu-aarch64 -cpu max build/$@/kernels_test
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format --quiet .
+	$(BIN)/clang-format -i $(CPP)
+
+build: .venv/.built
+
+.venv/.tools:
+	$(PYTHON) -m venv .venv
+	$(INSTALL) scikit-build-core nanobind cmake ninja
+	touch $@
+
+# The build folder is kept, so an edit recompiles only what it touches.
+.venv/.built: .venv/.tools pyproject.toml $(NATIVE)
+	$(INSTALL) --no-build-isolation --config-settings=build-dir=build/release --editable .
+	touch $@
+
+# PyPI's PyTorch for Linux brings gigabytes of CUDA. Take the CPU build from pip's find-links, or else from its makers.
+.venv/.dev: pyproject.toml | .venv/.built
+	$(INSTALL) --no-deps --no-index $(TORCH) 2>/dev/null || $(INSTALL) --no-deps --index-url $(TORCH_INDEX) $(TORCH)
+	$(INSTALL) --no-build-isolation --config-settings=build-dir=build/release --editable '.[dev]' $(TORCH)
+	touch $@

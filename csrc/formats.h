@@ -6,6 +6,9 @@
 
 namespace kvell {
 
+// Raise it with any change that alters a computed bit: it is part of every cached page's key.
+constexpr int kNumericsVersion = 1;
+
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
 enum class DType { f32, f16, bf16 };
