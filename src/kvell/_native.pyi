@@ -46,3 +46,29 @@ class Decoder:
     def step(
         self, spans: Sequence[_Span], pool: NDArray[np.uint8], /
     ) -> list[list[tuple[int, float, tuple[tuple[int, float], ...]]]]: ...
+
+def attend(
+    cpu: Cpu,
+    queries: NDArray[np.float32],
+    keys: NDArray[Any],
+    values: NDArray[Any],
+    page_ids: NDArray[np.int64],
+    query_counts: NDArray[np.int64],
+    key_counts: NDArray[np.int64],
+    scale: float,
+    causal: bool,
+    output: NDArray[np.float32],
+    /,
+) -> None: ...
+def rotate_neighbours(
+    cpu: Cpu, x: NDArray[np.float32], cos: NDArray[np.float32], sin: NDArray[np.float32], /
+) -> None: ...
+def penalize(
+    logits: NDArray[np.float32],
+    presence: NDArray[np.float32],
+    frequency: NDArray[np.float32],
+    rows: NDArray[np.int64],
+    token_ids: NDArray[np.int64],
+    counts: NDArray[np.int64],
+    /,
+) -> None: ...
