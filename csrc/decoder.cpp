@@ -5,6 +5,8 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "balance.h"
+
 namespace kvell {
 namespace {
 
@@ -54,6 +56,24 @@ Decoder::Decoder(Cpu& cpu, const AttentionShape& shape, Rope rope, std::optional
     std::memcpy(copy + at, static_cast<const std::byte*>(embedding.data) + at, std::min(kCopyBytes, bytes - at));
   });
   embedding_.data = copy;
+
+  if (!format) return;
+  rehearsal_.tokens = typical_tokens(embedding.outputs, kPageTokens);
+  rehearsal_.kv.resize(layer_elements());
+  rehearsal_.spans = {{rehearsal_.tokens, {&rehearsal_.page, 1}, 0, kPageTokens, 0, nullptr}};
+  rehearsal_.hidden = begin(rehearsal_.spans);
+}
+
+void Decoder::add_block(Norm norm, std::span<const Weights> in, const Weights& out, int layer) {
+  require(!head_, "the head comes last");
+  const Rows hidden = rehearsal_.hidden;
+  Matrix first(cpu_, arena_, in, format_, layer < 0 ? Epilogue::gate : Epilogue::store, std::move(norm), hidden);
+  Rows wide = rows_in(wide_, hidden.count, first.outputs());
+  first.multiply(cpu_, hidden, wide, prepared_);
+  if (layer >= 0) wide = attend(0, wide, rehearsal_.spans, {rehearsal_.kv.data(), 1, layer_elements()});
+  Matrix second(cpu_, arena_, {&out, 1}, format_, Epilogue::add, {}, wide);
+  second.multiply(cpu_, wide, hidden, prepared_);
+  blocks_.push_back({std::move(first), std::move(second), layer});
 }
 
 void Decoder::add_attention(Norm norm, const Weights& query, const Weights& key, const Weights& value,
@@ -63,8 +83,7 @@ void Decoder::add_attention(Norm norm, const Weights& query, const Weights& key,
               query.inputs == embedding_.inputs && output.outputs == embedding_.inputs,
           "attention weights do not fit the model's shape");
   const Weights fused[] = {query, key, value};
-  blocks_.push_back({Matrix(cpu_, arena_, fused, format_, Epilogue::store, std::move(norm)),
-                     Matrix(cpu_, arena_, {&output, 1}, format_, Epilogue::add, {}), layers_});
+  add_block(std::move(norm), fused, output, layers_);
   ++layers_;
 }
 
@@ -72,14 +91,16 @@ void Decoder::add_gated_mlp(Norm norm, const Weights& gate, const Weights& up, c
   require(gate.inputs == embedding_.inputs && down.inputs == gate.outputs && down.outputs == embedding_.inputs,
           "MLP weights do not fit the model's shape");
   const Weights fused[] = {gate, up};
-  blocks_.push_back({Matrix(cpu_, arena_, fused, format_, Epilogue::gate, std::move(norm)),
-                     Matrix(cpu_, arena_, {&down, 1}, format_, Epilogue::add, {}), -1});
+  add_block(std::move(norm), fused, down, -1);
 }
 
 void Decoder::set_head(Norm norm, const Weights& head) {
   require(head.inputs == embedding_.inputs && head.outputs == embedding_.outputs,
           "the head does not fit the embedding");
-  head_.emplace(cpu_, arena_, std::span(&head, 1), format_, Epilogue::store, std::move(norm));
+  // An error in the head goes straight into the logits, so it never has fewer than 8 bits.
+  const std::optional<Format> format = format_ == Format::int4 ? Format::int8 : format_;
+  head_.emplace(cpu_, arena_, std::span(&head, 1), format, Epilogue::store, std::move(norm), rehearsal_.hidden);
+  rehearsal_ = {};
   samplers_.clear();
   for (int thread = 0; thread < cpu_.pool.size(); ++thread) samplers_.emplace_back(cpu_.kernels, head.outputs);
 }
@@ -102,19 +123,10 @@ void Decoder::check(const Span& span, const Pool& pool) const {
 
 std::vector<Prediction> Decoder::step(std::span<const Span> spans, const Pool& pool) {
   require(head_ && layers_, "the model needs a head and an attention layer");
-  require(pool.page_elements == layers_ * shape_.kv_heads * head_page_elements(shape_.head_dim),
-          "the pool's pages do not fit the model");
-  std::vector<SequenceLengths> lengths;
-  tokens_.clear();
-  for (const Span& span : spans) {
-    check(span, pool);
-    lengths.push_back({span.count, span.start + span.count});
-    for (int i = 0; i < span.count; ++i) tokens_.push_back({&span, span.start + i});
-  }
-  attender_.plan(lengths);
-  prepare_angles();
+  require(pool.page_elements == layers_ * layer_elements(), "the pool's pages do not fit the model");
+  for (const Span& span : spans) check(span, pool);
 
-  Rows hidden = embed();
+  Rows hidden = begin(spans);
   for (const Block& block : blocks_) {
     if (!hidden.count) break;
     Rows wide = rows_in(wide_, hidden.count, block.in.outputs());
@@ -122,9 +134,21 @@ std::vector<Prediction> Decoder::step(std::span<const Span> spans, const Pool& p
     if (block.layer >= 0) wide = attend(block.layer, wide, spans, pool);
     // Once the last layer's KV is stored, a row that predicts nothing has done its work.
     if (block.layer == layers_ - 1) keep_output_rows({&hidden, &wide});
-    if (hidden.count) block.out.multiply(cpu_, wide, hidden, prepared_);
+    block.out.multiply(cpu_, wide, hidden, prepared_);
   }
   return predict(hidden);
+}
+
+Rows Decoder::begin(std::span<const Span> spans) {
+  std::vector<SequenceLengths> lengths;
+  tokens_.clear();
+  for (const Span& span : spans) {
+    lengths.push_back({span.count, span.start + span.count});
+    for (int i = 0; i < span.count; ++i) tokens_.push_back({&span, span.start + i});
+  }
+  attender_.plan(lengths);
+  prepare_angles();
+  return embed();
 }
 
 Rows Decoder::rows_in(Scratch<float>& scratch, size_t count, size_t width) {

@@ -31,7 +31,7 @@ class Decoder {
  public:
   Decoder(Cpu& cpu, const AttentionShape& shape, Rope rope, std::optional<Format> format, const Weights& embedding);
 
-  // Each packs its weights, which are not needed afterwards.
+  // Each packs its weights, which are not needed afterwards. The head comes last.
   void add_attention(Norm norm, const Weights& query, const Weights& key, const Weights& value, const Weights& output);
   void add_gated_mlp(Norm norm, const Weights& gate, const Weights& up, const Weights& down);
   void set_head(Norm norm, const Weights& head);
@@ -51,7 +51,18 @@ class Decoder {
     const Span* span;
     int position;
   };
+  // One page of tokens that runs through each block as it is added, to show the next matrix its inputs (balance.h).
+  struct Rehearsal {
+    std::vector<int32_t> tokens;
+    int32_t page = 0;
+    std::vector<Half> kv;  // one layer
+    std::vector<Span> spans;
+    Rows hidden{};
+  };
 
+  size_t layer_elements() const { return shape_.kv_heads * head_page_elements(shape_.head_dim); }
+  void add_block(Norm norm, std::span<const Weights> in, const Weights& out, int layer);
+  Rows begin(std::span<const Span> spans);
   void check(const Span& span, const Pool& pool) const;
   Rows embed();
   void prepare_angles();
@@ -69,6 +80,7 @@ class Decoder {
   std::vector<Block> blocks_;
   std::optional<Matrix> head_;
   int layers_ = 0;
+  Rehearsal rehearsal_;
 
   Attender attender_;
   std::vector<Sampler> samplers_;  // per thread

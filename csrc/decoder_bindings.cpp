@@ -34,6 +34,7 @@ Norm norm(const NormArgument& argument) { return {view(argument.first), argument
 
 std::optional<Format> format_named(const std::string& quant) {
   if (quant == "int8") return Format::int8;
+  if (quant == "int4") return Format::int4;
   if (quant == "none") return std::nullopt;
   throw nb::value_error("unknown quantisation");
 }

@@ -21,15 +21,20 @@ static constexpr size_t round_up(size_t value, size_t unit) { return divide_up(v
 // A matrix is a run of panels of 32 outputs, and a panel is a run of blocks of 64 inputs. Both are padded with zeros.
 //   f32, f16, bf16:  [64 inputs][32 outputs]
 //   int8:            [16 quads][32 outputs][4 inputs] of value + 128, then [32] bf16 scales
+//   int4:            [8 pairs of quads][32 outputs][4 inputs], then the scales. A byte holds two indexes of kLevels,
+//                    that of the even quad in its low half
 constexpr int kPanel = 32;
 constexpr int kBlock = 64;
 constexpr int kQuads = kBlock / 4;
-enum class Format { f32, f16, bf16, int8 };
+enum class Format { f32, f16, bf16, int8, int4 };
 
-static constexpr bool is_quantized(Format format) { return format == Format::int8; }
+// Spaced for the bell curve that rotated weights follow (Lloyd-Max).
+constexpr int kLevels[16] = {2, 7, 12, 17, 23, 30, 38, 50, -2, -7, -12, -17, -23, -30, -38, -50};
+
+static constexpr bool is_quantized(Format format) { return format == Format::int8 || format == Format::int4; }
 
 static constexpr size_t block_bytes(Format format) {
-  if (format == Format::int8) return kPanel * (kBlock + sizeof(BFloat));
+  if (is_quantized(format)) return kPanel * (kBlock / (format == Format::int4 ? 2 : 1) + sizeof(BFloat));
   return kPanel * kBlock * (format == Format::f32 ? 4 : 2);
 }
 

@@ -41,11 +41,13 @@ struct Kernels {
   bool fused;  // whether multiply-add rounds once. All tables that agree on this give the same bits
 
   void (*widen)(const void* source, DType type, size_t count, float* out);
-  // out = x * gain / sqrt(mean(x²) + eps). All three are padded with zeros to whole blocks.
-  void (*rms_norm)(const float* x, const float* gain, size_t count, float eps, float* out);
+  // For these four, all rows are padded with zeros to whole blocks.
+  float (*inverse_rms)(const float* x, size_t count, float eps);  // 1 / sqrt(mean(x²) + eps)
+  void (*scale_row)(const float* x, const float* gain, size_t count, float factor, float* out);  // x * factor * gain
   void (*quantize)(const float* x, int blocks, ActivationBlock* out);
-  // Writes one output's weights, padded to whole blocks, into its column of a panel.
-  void (*pack)(const float* weights, int blocks, Format format, int column, std::byte* panel);
+  // Writes one output's weights, times `scales`, into its column of a panel.
+  void (*pack)(const float* weights, const float* scales, int blocks, Format format, int column, std::byte* panel);
+
   void (*multiply)(const PanelProduct& product);
 
   // Turns one head in place. Pair i is channels (2i, 2i + 1) if interleaved, else (i, i + pairs).

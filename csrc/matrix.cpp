@@ -1,8 +1,9 @@
 #include "matrix.h"
 
 #include <algorithm>
-#include <cstring>
 #include <stdexcept>
+
+#include "balance.h"
 
 namespace kvell {
 namespace {
@@ -28,10 +29,9 @@ Norm::Norm(std::span<const float> weight, float eps) : gain(weight.begin(), weig
 }
 
 Matrix::Matrix(Cpu& cpu, Arena& arena, std::span<const Weights> parts, std::optional<Format> format, Epilogue epilogue,
-               std::optional<Norm> norm)
+               std::optional<Norm> norm, Rows sample)
     : format_(format.value_or(checkpoint_format(parts))),
       epilogue_(epilogue),
-      norm_(std::move(norm)),
       inputs_(parts[0].inputs),
       outputs_(0),
       blocks_(divide_up(inputs_, kBlock)) {
@@ -42,39 +42,56 @@ Matrix::Matrix(Cpu& cpu, Arena& arena, std::span<const Weights> parts, std::opti
     }
     outputs_ = gated ? part.outputs : outputs_ + part.outputs;
   }
-  if (norm_ && norm_->gain.size() != blocks_ * kBlock) throw std::invalid_argument("a norm does not fit its matrix");
+  const size_t depth = blocks_ * kBlock;
+  gain_ = norm ? std::move(norm->gain) : std::vector(depth, 1.0f);
+  if (norm) norm_eps_ = norm->eps;
+  if (gain_.size() != depth) throw std::invalid_argument("a norm does not fit its matrix");
   // Padded to whole blocks, so that the output is a valid input of the next matrix.
   panels_ = round_up(outputs_, kBlock) / panel_outputs();
   data_ = arena.take(bytes());
   if (std::ranges::any_of(parts, [](const Weights& part) { return part.bias; })) bias_.resize(panels_ * kPanel);
 
-  std::vector<float> scratch(cpu.pool.size() * blocks_ * kBlock);
+  const std::vector<float> scales = sample.count ? balance(cpu.kernels, sample) : std::vector(depth, 1.0f);
+  std::vector<float> scratch(cpu.pool.size() * depth);
   cpu.pool.run(panels_, [&](size_t panel, int thread) {
+    std::byte* target = data_ + panel * panel_bytes();
+    float* floats = &scratch[thread * depth];
     for (int column = 0; column < kPanel; ++column) {
       size_t row = panel * panel_outputs() + column % panel_outputs();
       if (row >= outputs_) continue;  // its scales or weights stay zero
       const Weights* part = &parts[column / panel_outputs()];
       while (row >= part->outputs) row -= part++->outputs;
-      pack_column(cpu.kernels, *part, row, panel, column, &scratch[thread * blocks_ * kBlock]);
+      if (part->bias) bias_[panel * kPanel + column] = part->bias[row];
+      if (format_ == Format::f16 || format_ == Format::bf16) {
+        scatter(static_cast<const uint16_t*>(part->row(row)), inputs_, column, target);
+        continue;
+      }
+      cpu.kernels.widen(part->row(row), part->type, inputs_, floats);
+      if (format_ == Format::f32) {
+        scatter(floats, inputs_, column, target);
+      } else {
+        cpu.kernels.pack(floats, scales.data(), blocks_, format_, column, target);
+      }
     }
   });
 }
 
-void Matrix::pack_column(const Kernels& kernels, const Weights& part, size_t row, size_t panel, int column,
-                         float* scratch) {
-  const void* source = static_cast<const std::byte*>(part.data) + row * inputs_ * size_of(part.type);
-  std::byte* target = data_ + panel * panel_bytes();
-  if (part.bias) bias_[panel * kPanel + column] = part.bias[row];
-  if (format_ == Format::f16 || format_ == Format::bf16) {
-    return scatter(static_cast<const uint16_t*>(source), inputs_, column, target);
-  }
-  kernels.widen(source, part.type, inputs_, scratch);
-  if (format_ == Format::f32) return scatter(scratch, inputs_, column, target);
-  kernels.pack(scratch, blocks_, format_, column, target);
+void Matrix::normalize(const Kernels& kernels, const float* row, float* out) const {
+  kernels.scale_row(row, gain_.data(), inputs_, norm_eps_ ? kernels.inverse_rms(row, inputs_, *norm_eps_) : 1, out);
+}
+
+std::vector<float> Matrix::balance(const Kernels& kernels, Rows sample) {
+  std::vector<float> storage(sample.count * gain_.size());
+  const Rows normed{storage.data(), sample.count, gain_.size()};
+  for (size_t row = 0; row < sample.count; ++row) normalize(kernels, sample[row], normed[row]);
+  std::vector<float> scales = balancing_scales(normed, inputs_);
+  for (size_t i = 0; i < gain_.size(); ++i) gain_[i] /= scales[i];
+  return scales;
 }
 
 void Matrix::multiply(Cpu& cpu, Rows input, Rows output, Scratch<std::byte>& scratch) const {
   const size_t depth = blocks_ * kBlock, rows = input.count;
+  if (!rows) return;
   const bool quantized = is_quantized(format_);
   const size_t row_bytes = quantized ? blocks_ * sizeof(ActivationBlock) : depth * sizeof(float);
   const size_t normed_bytes = cpu.pool.size() * depth * sizeof(float);
@@ -83,13 +100,9 @@ void Matrix::multiply(Cpu& cpu, Rows input, Rows output, Scratch<std::byte>& scr
   cpu.pool.run(divide_up(rows, kRowsPerPrepareTask), [&](size_t task, int thread) {
     float* normed = reinterpret_cast<float*>(scratch.data()) + thread * depth;
     for (size_t row = task * kRowsPerPrepareTask; row < std::min(rows, (task + 1) * kRowsPerPrepareTask); ++row) {
-      if (norm_) cpu.kernels.rms_norm(input[row], norm_->gain.data(), inputs_, norm_->eps, normed);
-      const float* x = norm_ ? normed : input[row];
-      if (quantized) {
-        cpu.kernels.quantize(x, blocks_, reinterpret_cast<ActivationBlock*>(prepared + row * row_bytes));
-      } else {
-        std::memcpy(prepared + row * row_bytes, x, row_bytes);
-      }
+      std::byte* target = prepared + row * row_bytes;
+      normalize(cpu.kernels, input[row], quantized ? normed : reinterpret_cast<float*>(target));
+      if (quantized) cpu.kernels.quantize(normed, blocks_, reinterpret_cast<ActivationBlock*>(target));
     }
   });
 

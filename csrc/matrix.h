@@ -24,6 +24,8 @@ struct Weights {
   DType type;
   size_t outputs, inputs;
   const float* bias;  // [outputs], or null
+
+  const void* row(size_t output) const { return static_cast<const std::byte*>(data) + output * inputs * size_of(type); }
 };
 
 struct Norm {
@@ -36,9 +38,9 @@ struct Norm {
 class Matrix {
  public:
   // The outputs of `parts` follow one another. With Epilogue::gate, the two parts are gate and up instead.
-  // Without a format, the weights keep their precision.
+  // Without a format, the weights keep their precision. With one, `sample` may hold typical inputs (balance.h).
   Matrix(Cpu& cpu, Arena& arena, std::span<const Weights> parts, std::optional<Format> format, Epilogue epilogue,
-         std::optional<Norm> norm);
+         std::optional<Norm> norm, Rows sample = {});
 
   // Normalises each row if there is a norm, multiplies, and applies the epilogue.
   void multiply(Cpu& cpu, Rows input, Rows output, Scratch<std::byte>& scratch) const;
@@ -50,11 +52,13 @@ class Matrix {
  private:
   size_t panel_bytes() const { return blocks_ * block_bytes(format_); }
   size_t panel_outputs() const { return epilogue_ == Epilogue::gate ? kPanel / 2 : kPanel; }
-  void pack_column(const Kernels& kernels, const Weights& part, size_t row, size_t panel, int column, float* scratch);
+  void normalize(const Kernels& kernels, const float* row, float* out) const;
+  std::vector<float> balance(const Kernels& kernels, Rows sample);
 
   Format format_;
   Epilogue epilogue_;
-  std::optional<Norm> norm_;
+  std::optional<float> norm_eps_;
+  std::vector<float> gain_;  // multiplies each input: the norm's weight, over the balancing scale
   size_t inputs_, outputs_, blocks_, panels_;
   std::byte* data_;
   std::vector<float> bias_;  // [panels][32], or empty

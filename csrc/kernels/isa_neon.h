@@ -15,5 +15,6 @@ KVELL_INLINE F widen(const BFloat* source) { return F(vshll_n_u16(read<uint16x4_
 KVELL_INLINE Shorts to_halves(F x) { return Shorts(vcvt_f16_f32(float32x4_t(x))); }
 
 KVELL_INLINE I as_operand(I weights) { return I(U(weights) ^ 0x80808080); }
+KVELL_INLINE I look_up(I table, I indexes) { return I(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indexes))); }
 KVELL_INLINE I dot(I sum, I weights, I x) { return I(vdotq_s32(int32x4_t(sum), int8x16_t(weights), int8x16_t(x))); }
 KVELL_INLINE I dot_finish(I sum) { return sum; }

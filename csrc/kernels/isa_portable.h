@@ -38,6 +38,13 @@ KVELL_INLINE Shorts to_halves(F x) {
 
 KVELL_INLINE I as_operand(I weights) { return weights; }
 
+KVELL_INLINE I look_up(I table, I indexes) {
+  using Bytes = uint8_t __attribute__((vector_size(kRegisterBytes)));
+  Bytes found = Bytes(indexes);
+  for (int i = 0; i < kRegisterBytes; ++i) found[i] = Bytes(table)[found[i]];
+  return I(found);
+}
+
 KVELL_INLINE I dot(I sum, I weights, I x) {
   using Wrapping = uint16_t __attribute__((vector_size(kRegisterBytes)));
   using Signed = int16_t __attribute__((vector_size(kRegisterBytes)));

@@ -23,6 +23,7 @@ KVELL_INLINE F widen(const Half* source) { return X86(cvtph_ps)(read<HalfRegiste
 KVELL_INLINE F widen(const BFloat* source) { return F(I(X86(cvtepu16_epi32)(read<HalfRegister>(source))) << 16); }
 KVELL_INLINE Shorts to_halves(F x) { return Shorts(X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT)); }
 KVELL_INLINE I as_operand(I weights) { return weights; }
+KVELL_INLINE I look_up(I table, I indexes) { return I(X86(shuffle_epi8)(Register(table), Register(indexes))); }
 
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 constexpr bool kNarrowSums = false;

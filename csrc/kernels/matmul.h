@@ -55,33 +55,51 @@ void multiply_floats(const PanelProduct& product) {
   });
 }
 
+// The weights of 16 outputs for quad k, as dot() takes them.
+template <Format Bits>
+KVELL_INLINE Ints load_quad(const std::byte* block, int k, int column) {
+  if constexpr (Bits == Format::int8) {
+    return each([](I w) { return as_operand(w); }, load_ints(block + 4 * (k * kPanel + column)));
+  } else {
+    static constexpr struct Table {
+      constexpr Table() : bytes() {
+        for (int i = 0; i < kRegisterBytes; ++i) bytes[i] = uint8_t(kLevels[i % 16] + kWeightOffset);
+      }
+      uint8_t bytes[kRegisterBytes];
+    } kTable;
+    return each([=](I pair) { return look_up(read<I>(kTable.bytes), pair >> (k % 2 * 4) & 0x0f0f0f0f); },
+                load_ints(block + 4 * (k / 2 * kPanel + column)));
+  }
+}
+
 // A block's products are summed exactly, as integers. Blocks then join the float sum in ascending order.
-template <int Rows, int Width>
+template <Format Bits, int Rows, int Width>
 __attribute__((noinline)) void integer_tile(const std::byte* block, int column, const ActivationBlock* x, int blocks,
                                             Prefetcher& shared_prefetcher, float* out) {
   constexpr int kRuns = kNarrowSums ? 2 : 1, kRunQuads = kQuads / kRuns;
   Prefetcher prefetcher = shared_prefetcher;
   Vec sums[Rows][Width];
   clear(sums);
-  for (const ActivationBlock* end = x + blocks; x < end; ++x, block += block_bytes(Format::int8)) {
+  for (const ActivationBlock* end = x + blocks; x < end; ++x, block += block_bytes(Bits)) {
     Ints totals[Rows][Width];
     KVELL_UNROLL
     for (int run = 0; run < kRuns; ++run) {
       Ints dots[Rows][Width];
       for_each_sum<Rows, Width>([&](int r, int c) KVELL_LAMBDA { dots[r][c] = splat(x[r * blocks].start[run]); });
-      _Pragma("GCC unroll 2") for (int k = run * kRunQuads; k < (run + 1) * kRunQuads; ++k) {
-        prefetcher.advance();
-        prefetcher.advance();
-        Ints weights[Width];
+      _Pragma("GCC unroll 1") for (int pair = run * kRunQuads / 2; pair < (run + 1) * kRunQuads / 2; ++pair) {
         KVELL_UNROLL
-        for (int c = 0; c < Width; ++c) {
-          weights[c] =
-              each([](I w) { return as_operand(w); }, load_ints(block + 4 * (k * kPanel + column + c * kLanes)));
+        for (int half = 0; half < 2; ++half) {
+          const int k = 2 * pair + half;
+          prefetcher.advance();
+          if (Bits == Format::int8) prefetcher.advance();
+          Ints weights[Width];
+          KVELL_UNROLL
+          for (int c = 0; c < Width; ++c) weights[c] = load_quad<Bits>(block, k, column + c * kLanes);
+          for_each_sum<Rows, Width>([&](int r, int c) KVELL_LAMBDA {
+            const Ints quad = splat(x[r * blocks].quads[k]);
+            dots[r][c] = each([](I s, I w, I q) { return dot(s, w, q); }, dots[r][c], weights[c], quad);
+          });
         }
-        for_each_sum<Rows, Width>([&](int r, int c) KVELL_LAMBDA {
-          dots[r][c] =
-              each([](I s, I w, I q) { return dot(s, w, q); }, dots[r][c], weights[c], splat(x[r * blocks].quads[k]));
-        });
       }
       for_each_sum<Rows, Width>([&](int r, int c) KVELL_LAMBDA {
         const Ints total = each([](I sum) { return dot_finish(sum); }, dots[r][c]);
@@ -89,7 +107,7 @@ __attribute__((noinline)) void integer_tile(const std::byte* block, int column, 
       });
     }
     prefetcher.advance();
-    const BFloat* scales = reinterpret_cast<const BFloat*>(block + kPanel * kBlock) + column;
+    const BFloat* scales = reinterpret_cast<const BFloat*>(block + block_bytes(Bits)) - kPanel + column;
     for_each_sum<Rows, Width>([&](int r, int c) KVELL_LAMBDA {
       sums[r][c] = fma(to_floats(totals[r][c]), load(scales + c * kLanes) * splat(x[r * blocks].scale), sums[r][c]);
     });
@@ -98,14 +116,15 @@ __attribute__((noinline)) void integer_tile(const std::byte* block, int column, 
   shared_prefetcher = prefetcher;
 }
 
+template <Format Bits>
 void multiply_integers(const PanelProduct& product) {
-  Prefetcher prefetcher = plan_prefetch(product, kIntegerSums, 2 * kQuads + 1);
+  Prefetcher prefetcher = plan_prefetch(product, kIntegerSums, block_bytes(Bits) / 64);
   for_each_tile<tile_height(kIntegerSums)>(product.rows, [&]<int Rows>(int first) KVELL_LAMBDA {
     constexpr int Width = tile_width(Rows, kIntegerSums);
     const auto* x = reinterpret_cast<const ActivationBlock*>(product.input) + size_t(first) * product.blocks;
     alignas(64) float tile[Rows][kPanel];
     for (int column = 0; column < kPanel; column += Width * kLanes) {
-      integer_tile<Rows, Width>(product.panel, column, x, product.blocks, prefetcher, tile[0]);
+      integer_tile<Bits, Rows, Width>(product.panel, column, x, product.blocks, prefetcher, tile[0]);
     }
     finish_rows(product, first, Rows, tile);
   });
@@ -120,7 +139,9 @@ void multiply(const PanelProduct& product) {
     case Format::bf16:
       return multiply_floats<BFloat>(product);
     case Format::int8:
-      return multiply_integers(product);
+      return multiply_integers<Format::int8>(product);
+    case Format::int4:
+      return multiply_integers<Format::int4>(product);
   }
 }
 

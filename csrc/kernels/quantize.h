@@ -1,4 +1,4 @@
-// Weights and activations to int8, a block of 64 at a time.
+// Activations to int8, a block of 64 at a time, and what weights (pack.h) share with them.
 //
 // Both are first multiplied by the same Hadamard matrix. That keeps dot products and spreads outliers over the block.
 //
@@ -86,20 +86,6 @@ void quantize(const float* x, int blocks, ActivationBlock* out) {
     out[b].start[0] = kNarrowSums ? start[0] : int32_t(uint32_t(start[0]) + uint32_t(start[8]));
     out[b].start[1] = start[8];
   }
-}
-
-void pack_int8(const float* weights, int column, std::byte* block) {
-  const Block rotated = hadamard(weights);
-  const float exact = smallest_step(rotated, peaks(rotated), kWeightLength) / kBlock;
-  const uint32_t scale = (read<uint32_t>(&exact) + 0xffff) & 0xffff0000;  // up to the next bf16
-  uint32_t quads[kQuads];
-  store(quads, to_quads(round_to_steps(rotated, read<float>(&scale) * kBlock)));
-  for (int k = 0; k < kQuads; ++k) reinterpret_cast<uint32_t*>(block)[k * kPanel + column] = quads[k] ^ 0x80808080;
-  reinterpret_cast<BFloat*>(block + kPanel * kBlock)[column] = BFloat(scale >> 16);
-}
-
-void pack(const float* weights, int blocks, Format format, int column, std::byte* panel) {
-  for (int b = 0; b < blocks; ++b) pack_int8(weights + b * kBlock, column, panel + b * block_bytes(format));
 }
 
 }  // namespace

@@ -14,15 +14,18 @@ void widen_row(const void* source, DType type, size_t count, float* out) {
   });
 }
 
-void rms_norm(const float* x, const float* gain, size_t count, float eps, float* out) {
-  const size_t padded = round_up(count, kBlock);
+float inverse_rms(const float* x, size_t count, float eps) {
   Vec squares[2] = {};
-  for (size_t i = 0; i < padded; i += 2 * kLanes) {
+  for (size_t i = 0; i < count; i += 2 * kLanes) {
     squares[0] = fma(load(x + i), load(x + i), squares[0]);
     squares[1] = fma(load(x + i + kLanes), load(x + i + kLanes), squares[1]);
   }
-  const Vec scale = splat(1 / __builtin_sqrtf(sum_across(squares[0] + squares[1])[0] / count + eps));
-  for (size_t i = 0; i < padded; i += kLanes) store(out + i, load(x + i) * scale * load(gain + i));
+  return 1 / __builtin_sqrtf(sum_across(squares[0] + squares[1])[0] / count + eps);
+}
+
+void scale_row(const float* x, const float* gain, size_t count, float factor, float* out) {
+  for (size_t i = 0; i < round_up(count, kBlock); i += kLanes)
+    store(out + i, load(x + i) * splat(factor) * load(gain + i));
 }
 
 template <bool Interleaved>

@@ -2,6 +2,7 @@
 // inline code, so the linker cannot hand one CPU's instructions to another.
 #include "attention.h"
 #include "matmul.h"
+#include "pack.h"
 #include "quantize.h"
 #include "rows.h"
 
@@ -12,7 +13,8 @@ const Kernels KVELL_TABLE = {
     .name = KVELL_NAME,
     .fused = kFused,
     .widen = widen_row,
-    .rms_norm = rms_norm,
+    .inverse_rms = inverse_rms,
+    .scale_row = scale_row,
     .quantize = quantize,
     .pack = pack,
     .multiply = multiply,

@@ -9,7 +9,7 @@ from kvell.backends.step import Sampling, Work
 from kvell.models import load_model
 from tests.support.models import write_tiny_model
 
-QUANTS = ["int8", "none"]
+QUANTS = ["int8", "int4", "none"]
 TOKENS = np.random.default_rng(0).integers(0, 300, 601, np.int32)
 SCORED = Sampling(prompt_tokens=len(TOKENS), prompt_logprobs=2)
 PAGES = np.arange(19, dtype=np.int32)

@@ -55,14 +55,13 @@ def _pack(program: Program, cpu: _native.Cpu, quant: str, progress: Progress) ->
     decoder = _native.Decoder(
         cpu, quant, _matrix(program.embedding), *shape, rope.frequencies, rope.gain, rope.interleaved
     )
-    # The head is the largest matrix, so it goes first, while memory is emptiest.
-    decoder.set_head(_norm(program.norm), _linear(program.head))
-    for done, block in enumerate(program.blocks, 1):
+    for done, block in enumerate(program.blocks):
         progress(done, total)
         if isinstance(block, Attention):
             decoder.add_attention(_norm(block.norm), *map(_linear, (block.query, block.key, block.value, block.output)))
         else:
             decoder.add_gated_mlp(_norm(block.norm), *map(_linear, (block.gate, block.up, block.down)))
+    decoder.set_head(_norm(program.norm), _linear(program.head))
     progress(total, total)
     return decoder
 

@@ -43,7 +43,9 @@ def _option(default: object, kind: str, help: str, **limits: object) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    quant: str = _option("int8", "NAME", "int8, or none for the checkpoint's precision.", choices=("int8", "none"))
+    quant: str = _option(
+        "int8", "NAME", "int8, int4, or none for the checkpoint's precision.", choices=("int8", "int4", "none")
+    )
     device: str = _option("auto", "NAME", "Where the model runs.", choices=("auto", "cpu"))
     threads: int | None = _option(None, "N", "Compute threads. Default: the cores that we may use.", most=1024)
     isa: str = _option("auto", "NAME", "The build of the CPU kernels, such as avx2 or portable.")

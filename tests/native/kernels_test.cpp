@@ -1,0 +1,203 @@
+// The kernels against plain references, with no Python, so that they can also run under an emulator.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "../../csrc/decoder.h"
+
+using namespace kvell;
+
+namespace {
+
+// What digest_of_a_model() gives with every fused build on every machine. A change to it is a change of numerics, which
+// must also raise kNumericsVersion.
+constexpr uint64_t kDigest = 0;
+
+constexpr std::optional<Format> kFormats[] = {std::nullopt, Format::int8, Format::int4};
+
+int failures = 0;
+
+void expect(bool holds, const Cpu& cpu, const std::string& what) {
+  if (!holds) ++failures, std::printf("FAIL %s: %s\n", cpu.kernels.name, what.c_str());
+}
+
+// Bell-shaped values of deviation 1, from integer arithmetic so that every machine draws the same.
+struct Random {
+  uint64_t state = 1;
+
+  float next() {
+    state = state * 6364136223846793005 + 1442695040888963407;
+    int sum = 0;
+    for (int shift = 24; shift < 64; shift += 10) sum += int(state >> shift & 1023);
+    return float(sum - 2046) / 591;
+  }
+  std::vector<float> values(size_t count, float scale = 1) {
+    std::vector<float> result(count);
+    for (float& value : result) value = next() * scale;
+    return result;
+  }
+};
+
+// The largest error of weights · x, as a share of |weights| |x|.
+double product_error(Cpu& cpu, std::optional<Format> format, const std::vector<float>& weights,
+                     const std::vector<float>& x, size_t inputs) {
+  const size_t outputs = weights.size() / inputs, rows = x.size() / inputs;
+  const size_t in_stride = round_up(inputs, kBlock), out_stride = round_up(outputs, kBlock);
+  std::vector<float> in(rows * in_stride), out(rows * out_stride);
+  for (size_t r = 0; r < rows; ++r) std::copy_n(&x[r * inputs], inputs, &in[r * in_stride]);
+  Arena arena;
+  Scratch<std::byte> scratch;
+  const Weights part{weights.data(), DType::f32, outputs, inputs, nullptr};
+  Matrix(cpu, arena, {&part, 1}, format, Epilogue::store, {})
+      .multiply(cpu, {in.data(), rows, in_stride}, {out.data(), rows, out_stride}, scratch);
+
+  double worst = 0;
+  for (size_t r = 0; r < rows; ++r) {
+    for (size_t o = 0; o < outputs; ++o) {
+      double sum = 0, w_squares = 0, x_squares = 0;
+      for (size_t i = 0; i < inputs; ++i) {
+        const double w = weights[o * inputs + i], v = x[r * inputs + i];
+        sum += w * v, w_squares += w * w, x_squares += v * v;
+      }
+      const double error = std::abs(out[r * out_stride + o] - sum) / std::sqrt(w_squares * x_squares);
+      if (!(error <= worst)) worst = std::isnan(error) ? 1e9 : error;
+    }
+  }
+  return worst;
+}
+
+double tolerance(std::optional<Format> format) { return !format ? 1e-6 : format == Format::int8 ? 0.02 : 0.1; }
+
+void test_every_tile_height(Cpu& cpu, std::optional<Format> format) {
+  Random random;
+  for (size_t rows = 1; rows <= 26; ++rows) {
+    const size_t inputs = 130 + 7 * rows;
+    const double error = product_error(cpu, format, random.values(45 * inputs), random.values(rows * inputs), inputs);
+    expect(error < tolerance(format) / 2, cpu, "a product of " + std::to_string(rows) + " rows");
+  }
+}
+
+// The sums are largest when weights and activations are parallel, and flat or spiked after the rotation.
+void test_sums_do_not_overflow(Cpu& cpu, std::optional<Format> format) {
+  std::vector<float> patterns;
+  for (int mask = 0; mask < kBlock; ++mask) {
+    for (const float sign : {1.0f, -1.0f}) {
+      // The rotation turns this into a constant on the lanes that share the mask's zeros, and zero elsewhere.
+      for (int i = 0; i < kBlock; ++i) patterns.push_back(i & mask ? 0 : sign);
+    }
+  }
+  expect(product_error(cpu, format, patterns, patterns, kBlock) < tolerance(format), cpu, "the largest sums");
+}
+
+// Each head page in a buffer of its own, written by the kernel that the decoder uses.
+struct Pages : KvSource {
+  explicit Pages(int head_dim) : KvSource(DType::f16, false), head_dim(head_dim) {}
+  const void* head_page(int, int, int page, void*) const override { return pages[page].data(); }
+
+  void append(const Kernels& kernels, const float* key, const float* value) {
+    if (count % kPageTokens == 0) pages.emplace_back(head_page_elements(head_dim), Half{0xffff});  // NaN
+    kernels.store_kv(key, value, head_dim, count++ % kPageTokens, pages.back().data());
+  }
+
+  int head_dim, count = 0;
+  std::vector<std::vector<Half>> pages;
+};
+
+void test_attention(Cpu& cpu, int head_dim, int queries, int keys) {
+  constexpr int kHeads = 3;
+  Random random;
+  const auto q = random.values(queries * kHeads * head_dim);
+  const auto k = random.values(keys * head_dim), v = random.values(keys * head_dim);
+  Pages pages(head_dim);
+  for (int i = 0; i < keys; ++i) pages.append(cpu.kernels, &k[i * head_dim], &v[i * head_dim]);
+  const float scale = 2 / std::sqrt(float(head_dim));
+  std::vector<float> out(q.size());
+  Attender attender(cpu, {kHeads, 1, head_dim, scale});
+  const SequenceLengths lengths{queries, keys};
+  attender.plan({&lengths, 1});
+  attender.run(q.data(), kHeads * head_dim, pages, out.data(), kHeads * head_dim);
+
+  bool close = true;
+  for (int row = 0; row < queries * kHeads; ++row) {
+    std::vector<double> sum(head_dim);
+    double total = 0;
+    for (int key = 0; key <= keys - queries + row / kHeads; ++key) {
+      double score = 0;
+      for (int d = 0; d < head_dim; ++d) score += q[row * head_dim + d] * k[key * head_dim + d];
+      const double weight = std::exp(score * scale);
+      total += weight;
+      for (int d = 0; d < head_dim; ++d) sum[d] += weight * v[key * head_dim + d];
+    }
+    for (int d = 0; d < head_dim; ++d) close &= std::abs(out[row * head_dim + d] - sum[d] / total) < 3e-3;
+  }
+  expect(close, cpu, "attention of " + std::to_string(queries) + " queries over " + std::to_string(keys) + " keys");
+}
+
+// Scores 300 tokens with a random one-layer model in steps of `chunk`, samples one more, and hashes every result.
+uint64_t digest_of_a_model(Cpu& cpu, int chunk) {
+  constexpr size_t kVocab = 100, kHidden = 72, kInner = 150, kTokens = 300;
+  constexpr int kHeads = 4, kKvHeads = 2, kHeadDim = 24;
+  uint64_t digest = 0;
+  const auto absorb = [&](auto value) {
+    uint64_t bits = 0;
+    std::memcpy(&bits, &value, sizeof value);
+    digest = (digest ^ bits ^ digest >> 29) * 0x100000001b3;
+  };
+  for (const std::optional<Format> format : kFormats) {
+    Random random;
+    std::list<std::vector<float>> storage;
+    const auto weights = [&](size_t outputs, size_t inputs) {
+      return Weights{storage.emplace_back(random.values(outputs * inputs, 0.125f)).data(), DType::f32, outputs, inputs,
+                     nullptr};
+    };
+    const Norm norm(random.values(kHidden), 1e-5f);
+    const Weights embedding = weights(kVocab, kHidden), query = weights(kHeads * kHeadDim, kHidden);
+    const Weights key = weights(kKvHeads * kHeadDim, kHidden), value = weights(kKvHeads * kHeadDim, kHidden);
+    const Weights gate = weights(kInner, kHidden), up = weights(kInner, kHidden);
+    Decoder decoder(cpu, {kHeads, kKvHeads, kHeadDim, 0.25f}, {{1, 0.25f, 0.01f}, 1, false}, format, embedding);
+    decoder.add_attention(norm, query, key, value, weights(kHidden, kHeads * kHeadDim));
+    decoder.add_gated_mlp(norm, gate, up, weights(kHidden, kInner));
+    decoder.set_head(norm, embedding);
+
+    std::vector<int32_t> tokens, table;
+    for (size_t i = 0; i < kTokens; ++i) tokens.push_back(i * i % kVocab);
+    for (size_t i = 0; i < divide_up(kTokens, kPageTokens); ++i) table.push_back(i);
+    const size_t page_elements = kKvHeads * head_page_elements(kHeadDim);
+    std::vector<Half> pool(table.size() * page_elements);
+    const Sampling sampling{7, kTokens, 0.9f, 0.95f, 0, 0, 1.1f, 0, 0, {}, 0, {}, 1, 1};
+    for (int start = 0; start < int(kTokens); start += chunk) {
+      const int count = std::min<int>(chunk, kTokens - start);
+      const Span span{tokens, table, start, count, count, &sampling};
+      for (const Prediction& prediction : decoder.step({&span, 1}, {pool.data(), table.size(), page_elements})) {
+        absorb(prediction.token), absorb(prediction.logprob);
+      }
+    }
+    for (const Half half : pool) absorb(half);
+  }
+  return digest;
+}
+
+}  // namespace
+
+int main() {
+  for (const std::string& name : instruction_sets()) {
+    Cpu cpu(name, 2);
+    const Cpu::Turn turn(cpu);
+    for (const std::optional<Format> format : kFormats) {
+      test_every_tile_height(cpu, format);
+      test_sums_do_not_overflow(cpu, format);
+    }
+    for (const int head_dim : {22, 64}) {
+      for (const int queries : {1, 2, 5, 40}) test_attention(cpu, head_dim, queries, 14 * queries + 263);
+    }
+    const uint64_t digest = digest_of_a_model(cpu, 300);
+    for (const int chunk : {1, 37}) expect(digest_of_a_model(cpu, chunk) == digest, cpu, "the same bits in chunks");
+    expect(!cpu.kernels.fused || digest == kDigest, cpu, "the same bits as on every other machine");
+    std::printf("%s: digest %#018llx\n", name.c_str(), static_cast<unsigned long long>(digest));
+  }
+  std::printf("%d failures\n", failures);
+  return failures != 0;
+}
