@@ -101,8 +101,15 @@ void Decoder::set_head(Norm norm, const Weights& head) {
   const std::optional<Format> format = format_ == Format::int4 ? Format::int8 : format_;
   head_.emplace(cpu_, arena_, std::span(&head, 1), format, Epilogue::store, std::move(norm), rehearsal_.hidden);
   rehearsal_ = {};
+  profile_ = {};
   samplers_.clear();
   for (int thread = 0; thread < cpu_.pool.size(); ++thread) samplers_.emplace_back(cpu_.kernels, head.outputs);
+}
+
+size_t Decoder::weight_bytes() const {
+  size_t bytes = head_ ? head_->bytes() : 0;
+  for (const Block& block : blocks_) bytes += block.in.bytes() + block.out.bytes();
+  return bytes;
 }
 
 void Decoder::check(const Span& span, const Pool& pool) const {
@@ -126,15 +133,19 @@ std::vector<Prediction> Decoder::step(std::span<const Span> spans, const Pool& p
   require(pool.page_elements == layers_ * layer_elements(), "the pool's pages do not fit the model");
   for (const Span& span : spans) check(span, pool);
 
+  profile_.start();
   Rows hidden = begin(spans);
+  profile_.ran(Profile::embed);
   for (const Block& block : blocks_) {
     if (!hidden.count) break;
     Rows wide = rows_in(wide_, hidden.count, block.in.outputs());
     block.in.multiply(cpu_, hidden, wide, prepared_);
+    profile_.ran(block.layer >= 0 ? Profile::qkv : Profile::gate_up);
     if (block.layer >= 0) wide = attend(block.layer, wide, spans, pool);
     // Once the last layer's KV is stored, a row that predicts nothing has done its work.
     if (block.layer == layers_ - 1) keep_output_rows({&hidden, &wide});
     block.out.multiply(cpu_, wide, hidden, prepared_);
+    profile_.ran(block.layer >= 0 ? Profile::output : Profile::down);
   }
   return predict(hidden);
 }
@@ -200,10 +211,12 @@ Rows Decoder::attend(int layer, Rows qkv, std::span<const Span> spans, const Poo
                             pages.locate(*token.span, kv_head, token.position / kPageTokens));
     }
   });
+  profile_.ran(Profile::store_kv);
 
   const Rows attended = rows_in(attended_, qkv.count, width);
   for (size_t row = 0; row < attended.count; ++row) std::fill(attended[row] + width, attended[row + 1], 0.0f);
   attender_.run(qkv.data, qkv.stride, pages, attended.data, attended.stride);
+  profile_.ran(Profile::attention);
   return attended;
 }
 
@@ -224,11 +237,13 @@ std::vector<Prediction> Decoder::predict(Rows hidden) {
   for (size_t first = 0; first < hidden.count; first += kLogitRows) {
     const Rows logits = rows_in(logits_, std::min(kLogitRows, hidden.count - first), head_->outputs());
     head_->multiply(cpu_, {hidden[first], logits.count, hidden.stride}, logits, prepared_);
+    profile_.ran(Profile::head);
     cpu_.pool.run(logits.count, [&](size_t row, int thread) {
       const auto [span, position] = tokens_[first + row];
       predictions[first + row] =
           samplers_[thread].predict(logits[row], *span->sampling, span->tokens.data(), position + 1);
     });
+    profile_.ran(Profile::sample);
   }
   return predictions;
 }

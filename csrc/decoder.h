@@ -3,6 +3,7 @@
 
 #include "attend.h"
 #include "matrix.h"
+#include "profile.h"
 #include "sampler.h"
 
 namespace kvell {
@@ -40,6 +41,8 @@ class Decoder {
   std::vector<Prediction> step(std::span<const Span> spans, const Pool& pool);
 
   Cpu& cpu() const { return cpu_; }
+  const Profile& profile() const { return profile_; }
+  size_t weight_bytes() const;  // that a step reads
 
  private:
   // Both kinds of block widen the residual stream with `in`, and add to it with `out`.
@@ -82,6 +85,7 @@ class Decoder {
   int layers_ = 0;
   Rehearsal rehearsal_;
 
+  Profile profile_;
   Attender attender_;
   std::vector<Sampler> samplers_;  // per thread
   std::vector<Token> tokens_;      // per row of the running step

@@ -66,6 +66,13 @@ nb::list step(Decoder& decoder, const std::vector<SpanArgument>& arguments, cons
   return by_span;
 }
 
+nb::dict op_seconds(Decoder& decoder) {
+  const Profile profile = without_gil(decoder.cpu(), [&] { return decoder.profile(); });
+  nb::dict seconds;
+  for (int op = 0; op < Profile::kOps; ++op) seconds[Profile::kNames[op]] = profile.seconds[op];
+  return seconds;
+}
+
 }  // namespace
 
 void bind_decoder(nb::module_& module) {
@@ -103,7 +110,9 @@ void bind_decoder(nb::module_& module) {
            })
       .def("set_head", [](Decoder& self, const NormArgument& n,
                           Linear head) { without_gil(self.cpu(), [&] { self.set_head(norm(n), weights(head)); }); })
-      .def("step", step);
+      .def("step", step)
+      .def("op_seconds", op_seconds)
+      .def_prop_ro("weight_bytes", &Decoder::weight_bytes);
 }
 
 }  // namespace kvell

@@ -62,6 +62,10 @@ struct Kernels {
   float (*max)(const float* x, size_t count);
   // out = exp((x - shift) * scale); returns the sum.
   float (*exp_sum)(const float* x, size_t count, float shift, float scale, float* out);
+
+  // For measuring the machine. The second returns how many operations it did.
+  void (*read_all)(const std::byte* memory, size_t bytes);
+  double (*multiply_only)(bool integers, int rounds);
 };
 
 }  // namespace kvell

@@ -11,6 +11,15 @@ constexpr size_t kPrefetchLead = 4096;  // bytes; covers the latency of memory
 
 KVELL_INLINE Vec silu(Vec x) { return x / (splat(1.0f) + exp(min(splat(80.0f), splat(0.0f) - x))); }
 
+// A tile's outputs lie a row apart, where no hardware prefetcher looks. Asking first hides that behind the arithmetic.
+KVELL_INLINE void prefetch_outputs(const PanelProduct& product, int first, int rows) {
+  for (int r = first; r < first + rows; ++r) {
+    const float* out = product.output + r * product.output_stride;
+    __builtin_prefetch(out, 1);
+    if (product.epilogue != Epilogue::gate) __builtin_prefetch(out + kLanes, 1);
+  }
+}
+
 void finish_rows(const PanelProduct& product, int first, int rows, const float (*sums)[kPanel]) {
   for (int r = 0; r < rows; ++r) {
     float* out = product.output + (first + r) * product.output_stride;
@@ -44,6 +53,7 @@ void multiply_floats(const PanelProduct& product) {
   for_each_tile<tile_height(kFloatSums)>(product.rows, [&]<int Rows>(int first) KVELL_LAMBDA {
     constexpr int Width = tile_width(Rows, kFloatSums);
     alignas(64) float tile[Rows][kPanel];
+    prefetch_outputs(product, first, Rows);
     for (int column = 0; column < kPanel; column += Width * kLanes) {
       Vec sums[Rows][Width];
       clear(sums);
@@ -123,6 +133,7 @@ void multiply_integers(const PanelProduct& product) {
     constexpr int Width = tile_width(Rows, kIntegerSums);
     const auto* x = reinterpret_cast<const ActivationBlock*>(product.input) + size_t(first) * product.blocks;
     alignas(64) float tile[Rows][kPanel];
+    prefetch_outputs(product, first, Rows);
     for (int column = 0; column < kPanel; column += Width * kLanes) {
       integer_tile<Bits, Rows, Width>(product.panel, column, x, product.blocks, prefetcher, tile[0]);
     }

@@ -3,6 +3,7 @@
 #include "attention.h"
 #include "matmul.h"
 #include "pack.h"
+#include "peak.h"
 #include "quantize.h"
 #include "rows.h"
 
@@ -24,6 +25,8 @@ const Kernels KVELL_TABLE = {
     .merge = merge,
     .max = row_max,
     .exp_sum = exp_sum,
+    .read_all = read_all,
+    .multiply_only = multiply_only,
 };
 
 }  // namespace kvell

@@ -30,7 +30,7 @@ def test_chat_reports_speed_and_cached_tokens(tiny_model):
     assert first == 0 and second >= 64
 
 
-@pytest.mark.parametrize("quant", ["int8", "none"])
+@pytest.mark.parametrize("quant", ["int8", "int4", "none"])
 def test_verify_passes_every_path(tiny_model, quant):
     done = kvell("verify", tiny_model, "--quant", quant)
     rows = done.stdout.splitlines()[1:]
@@ -83,3 +83,12 @@ def test_start_up_errors_are_one_plain_line(tiny_model, tmp_path):
 def test_the_reference_lists_every_engine_flag():
     page = (Path(__file__).parents[2] / "docs/commands.md").read_text()
     assert [option.name for option in fields(EngineOptions) if f"`{flag_name(option.name)}`" not in page] == []
+
+
+def test_bench_prints_speeds_beside_limits_and_a_profile(tiny_model):
+    result = kvell("bench", tiny_model, "--depth", "100", "--rounds", "1", "--profile")
+    rows = re.findall(r"^(\S.*?) +([\d.]+) +([\d.]+) +\d+%$", result.stdout, re.MULTILINE)
+    assert [name.split(",")[0].split()[0] for name, _, _ in rows] == ["prefill"] * 2 + ["decode"] * 3
+    assert all(float(speed) > 0 and float(limit) > 0 for _, speed, limit in rows)
+    assert "GB/s" in result.stdout
+    assert result.stdout.count("attention") == result.stdout.count("outside native code") == 5

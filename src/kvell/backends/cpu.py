@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvell import _native
-from kvell.backends.machine import usable_cores
+from kvell.backends.machine import available_memory, usable_cores
 from kvell.backends.program import Attention, Floats, Linear, Norm, Program, Weight
-from kvell.backends.step import PageLayout, Prediction, Sampling, Work
+from kvell.backends.step import Cost, PageLayout, Prediction, Sampling, Work
 from kvell.errors import OptionError
 
 Progress = Callable[[int, int], None]  # (done, total)
+
+
+class Limits(NamedTuple):
+    """What the machine can do per second. A multiply-add counts as two operations."""
+
+    bytes: float
+    integer_operations: float
+    float_operations: float
+
+
+def measure_limits(threads: int) -> Limits:
+    cpu = _native.Cpu(_native.instruction_sets()[0], threads)
+    return Limits(*cpu.measure_limits(min(2**30, available_memory() // 2)))
 
 
 class CpuBackend:
@@ -33,6 +46,8 @@ class CpuBackend:
         self.cpu = _native.Cpu(runnable[0] if instruction_set == "auto" else instruction_set, threads or usable_cores())
         self.layout = PageLayout(program.layers, program.kv_heads, program.head_dim)
         self._decoder = _pack(program, self.cpu, quant, progress or (lambda done, total: None))
+        self.cost = Cost.of(program, self._decoder.weight_bytes, self.layout)
+        self.op_seconds = self._decoder.op_seconds
         self._samplings: WeakKeyDictionary[Sampling, _native.Sampling] = WeakKeyDictionary()
 
     def reserve_pages(self, count: int) -> NDArray[np.uint8]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from kvell.backends.program import Linear, Program
 
 PAGE_TOKENS = 32
 NO_TOKEN = -1  # predicted when the logits are not finite
@@ -56,3 +59,25 @@ class PageLayout:
     @property
     def page_bytes(self) -> int:
         return self.layers * self.kv_heads * 2 * PAGE_TOKENS * self.head_dim * 2
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The work in a step. A multiply-add counts as two operations."""
+
+    weight_bytes: int  # read once per step
+    body_operations: int  # per token
+    head_operations: int  # per prediction
+    key_operations: int  # per token and key that it attends to
+    key_bytes: int  # per sequence and key
+
+    @classmethod
+    def of(cls, program: Program, weight_bytes: int, layout: PageLayout) -> Cost:
+        parts = [part for block in program.blocks for part in vars(block).values() if isinstance(part, Linear)]
+        return cls(
+            weight_bytes,
+            body_operations=sum(2 * math.prod(part.weight.shape) for part in parts),
+            head_operations=2 * math.prod(program.head.weight.shape),
+            key_operations=4 * program.layers * program.heads * program.head_dim,
+            key_bytes=layout.page_bytes // PAGE_TOKENS,
+        )

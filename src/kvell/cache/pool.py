@@ -62,7 +62,7 @@ class PagePool:
         return page
 
     def release(self, pages: Sequence[int]) -> None:
-        """Takes pages in position order. The last become the oldest, since a page is useless without those before it."""
+        """Takes pages in position order. The last become the oldest, since a page is useless without its prefix."""
         for page in reversed(pages):
             self._holders[page] -= 1
             if not self._holders[page]:

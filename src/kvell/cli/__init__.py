@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from kvell.cli.bench import bench
 from kvell.cli.flags import with_engine_flags
 from kvell.cli.serve import serve
 from kvell.cli.talk import chat, generate
@@ -16,7 +17,7 @@ from kvell.cli.verify import verify
 from kvell.errors import KvellError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, chat, generate, verify):
+for command in (serve, chat, generate, verify, bench):
     app.command()(with_engine_flags(command))
 
 

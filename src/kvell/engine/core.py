@@ -61,6 +61,7 @@ class Engine:
             "kv_cache": pages.nbytes,
             "page_bytes": backend.layout.page_bytes,
         }
+        self.cost = backend.cost
         self.stats = Stats(PAGE_TOKENS, pool.size)
         self._scheduler = Scheduler(pool, PAGE_TOKENS, options.max_num_seqs, options.max_num_batched_tokens)
         self._loop = StepLoop(backend, pages, self._scheduler, self.stats)
@@ -82,7 +83,7 @@ class Engine:
         if not isinstance(prompt, list | tuple | range):
             raise RequestError(f"A prompt must be text or a list of token ids, not {type(prompt).__name__}.", "prompt")
         for token in prompt:
-            if not (type(token) is int or isinstance(token, Integral)) or not 0 <= token < self.vocab_size:
+            if not (type(token) is int or isinstance(token, Integral)) or not 0 <= int(token) < self.vocab_size:
                 message = f"prompt has token id {token!r:.40}; this model's ids are 0 to {self.vocab_size - 1}."
                 raise RequestError(message, "prompt")
         return list(prompt)
@@ -93,7 +94,7 @@ class Engine:
     def submit(
         self, prompts: Sequence[Sequence[int]], params: SamplingParams, listener: Listener, bounded: bool = True
     ) -> Job:
-        """Queues `params.n` choices for each encoded prompt, all or none. Only `bounded` jobs mind the queue's limit."""
+        """Queues `params.n` choices for each encoded prompt, all or none. Only `bounded` jobs mind max_waiting."""
         limit = self.options.max_waiting if bounded else None
         if limit and len(prompts) * params.n > limit:
             message = f"{len(prompts)} prompts with n = {params.n} exceed the limit of {limit} choices in one request."
@@ -121,6 +122,10 @@ class Engine:
 
     def reset_prefix_cache(self) -> None:
         self._loop.call(self._scheduler.pool.forget)
+
+    def op_seconds(self) -> dict[str, float]:
+        """The time spent in each native op so far."""
+        return self._loop.backend.op_seconds()
 
     def close(self) -> None:
         self._loop.close()

@@ -25,7 +25,7 @@ logger = logging.getLogger("kvell")
 
 class StepLoop:
     def __init__(self, backend: CpuBackend, pages: NDArray[np.uint8], scheduler: Scheduler, stats: Stats) -> None:
-        self._backend, self._pages, self._scheduler, self._stats = backend, pages, scheduler, stats
+        self.backend, self._pages, self._scheduler, self._stats = backend, pages, scheduler, stats
         self._outbox: dict[Job, list[Completion]] = {}
 
         self._changed = threading.Condition()  # guards the four fields below
@@ -89,7 +89,7 @@ class StepLoop:
         unfinished = [cast(Choice, choice).job for choice in (*self._scheduler.running, *self._scheduler.waiting)]
         for job in {*unfinished, *self._arrivals}:
             job.listener(EngineStoppedError(self.stopped))
-        del self._backend, self._pages  # a closed engine gives its memory back, whoever still refers to it
+        del self.backend, self._pages  # a closed engine gives its memory back, whoever still refers to it
 
     def _turn(self) -> None:
         scheduler, stats = self._scheduler, self._stats
@@ -112,7 +112,7 @@ class StepLoop:
             with self._changed:
                 self._changed.wait_for(lambda: self._arrivals or self._commands or self.stopped)
             return
-        results = self._backend.step(batch, self._pages)
+        results = self.backend.step(batch, self._pages)
         now = time.monotonic()
         for span, predictions in zip(spans, results, strict=True):
             self._take(span, predictions, now)

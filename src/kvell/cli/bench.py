@@ -1,0 +1,40 @@
+"""`kvell bench`."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from kvell.cli.flags import Model
+from kvell.engine.options import DEFAULT_MODEL, EngineOptions
+
+
+def bench(
+    options: EngineOptions,
+    model: Model = DEFAULT_MODEL,
+    depth: Annotated[int, typer.Option(min=1, help="Tokens in the long prompt.")] = 2048,
+    rounds: Annotated[int, typer.Option(min=1, help="Runs of each workload; the median is shown.")] = 3,
+    profile: Annotated[bool, typer.Option("--profile", help="Show where each workload's time goes.")] = False,
+) -> None:
+    """Measure prefill and decode speed, beside this machine's limits."""
+    from kvell.backends.cpu import measure_limits
+    from kvell.engine.bench import bench as results
+    from kvell.engine.core import Engine
+
+    with closing(Engine(model, options)) as engine:
+        facts = engine.describe()
+        print(f"{model}, quant {facts['quant']}, {facts['isa']} kernels, threads {facts['threads']}")
+        limits = measure_limits(facts["threads"])
+        print(
+            f"This machine: {limits.bytes / 1e9:.1f} GB/s, {limits.integer_operations / 1e9:.0f} int8 Gop/s, "
+            f"{limits.float_operations / 1e9:.0f} float32 Gop/s\n"
+        )
+        print(f"{'':<28}{'tokens/s':>10}{'limit':>10}{'share':>8}", flush=True)
+        for result in results(engine, limits, depth, rounds):
+            speed, limit = result.speed, result.limit
+            print(f"{result.workload.name:<28}{speed:>10.1f}{limit:>10.1f}{speed / limit:>8.0%}", flush=True)
+            if profile:
+                for op, share in (*result.profile.items(), ("outside native code", 1 - sum(result.profile.values()))):
+                    print(f"    {op:<24}{share:>10.1%}")

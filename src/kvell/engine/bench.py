@@ -1,0 +1,89 @@
+"""Measures a model's speed on this machine, beside what the machine's memory and arithmetic allow."""
+
+from __future__ import annotations
+
+import random
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from kvell.backends.cpu import Limits
+from kvell.engine.core import Engine
+from kvell.engine.streams import Stream
+from kvell.sampling.params import SamplingParams
+
+
+class Workload(NamedTuple):
+    name: str
+    prompt_tokens: int
+    new_tokens: int = 1  # with more than one, only decoding is timed
+    streams: int = 1
+
+
+def workloads(depth: int) -> list[Workload]:
+    return [
+        Workload("prefill, 512 tokens", 512),
+        Workload(f"prefill, {depth} tokens", depth),
+        Workload("decode", 4, 65),
+        Workload(f"decode after {depth} tokens", depth, 65),
+        Workload("decode, 8 streams", 4, 65, streams=8),
+    ]
+
+
+@dataclass(frozen=True)
+class Result:
+    workload: Workload
+    speed: float  # tokens per second
+    limit: float  # the same, if only the reading of weights and KV, or only their arithmetic, took time
+    profile: dict[str, float]  # each op's share of the time; what is missing to 1 was spent outside native code
+
+
+def bench(engine: Engine, limits: Limits, depth: int, rounds: int) -> Iterator[Result]:
+    """The round of median speed, for each workload that fits the context."""
+    rng = random.Random()  # unseeded, so that no cache has seen these prompts
+    _run(engine, limits, Workload("warm-up", min(8, engine.max_model_len - 1)), rng)
+    for workload in workloads(depth):
+        if workload.prompt_tokens + workload.new_tokens <= engine.max_model_len:
+            results = [_run(engine, limits, workload, rng) for _ in range(rounds)]
+            speed = statistics.median_low(result.speed for result in results)
+            yield next(result for result in results if result.speed == speed)
+
+
+def _run(engine: Engine, limits: Limits, workload: Workload, rng: random.Random) -> Result:
+    prompts = [rng.choices(range(engine.vocab_size), k=workload.prompt_tokens) for _ in range(workload.streams)]
+    params = SamplingParams(temperature=0, max_tokens=workload.new_tokens, ignore_eos=True)
+    decoding = workload.new_tokens > 1
+    if decoding:
+        _finish(engine, prompts, replace(params, max_tokens=1))
+    before, start = engine.op_seconds(), time.perf_counter()
+    _finish(engine, prompts, params)
+    seconds = time.perf_counter() - start
+    profile = {op: (total - before[op]) / seconds for op, total in engine.op_seconds().items()}
+    tokens = workload.streams * (workload.new_tokens if decoding else workload.prompt_tokens)
+    return Result(workload, tokens / seconds, _limit(engine, limits, workload), profile)
+
+
+def _finish(engine: Engine, prompts: list[list[int]], params: SamplingParams) -> None:
+    with closing(Stream(engine, prompts, params)) as stream:
+        for _ in stream:
+            pass
+
+
+def _limit(engine: Engine, limits: Limits, workload: Workload) -> float:
+    cost = engine.cost
+    rate = limits.float_operations
+    if engine.options.quant != "none":
+        rate = max(rate, limits.integer_operations)
+    if workload.new_tokens == 1:
+        return 1 / (
+            cost.body_operations / rate + workload.prompt_tokens / 2 * cost.key_operations / limits.float_operations
+        )
+    context = workload.prompt_tokens + workload.new_tokens / 2
+    arithmetic = (
+        cost.body_operations + cost.head_operations
+    ) / rate + context * cost.key_operations / limits.float_operations
+    reading = (cost.weight_bytes / workload.streams + context * cost.key_bytes) / limits.bytes
+    return 1 / max(arithmetic, reading)
