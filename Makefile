@@ -7,7 +7,7 @@ NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 CPP := $(filter csrc/%,$(NATIVE)) $(wildcard tests/native/*.cpp)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: serve test lint sanitize test-clang test-neon format build
+.PHONY: serve test lint sanitize test-install test-clang test-neon format build
 
 # make serve ARGS="HuggingFaceTB/SmolLM2-1.7B-Instruct --port 8080"
 serve: build
@@ -31,6 +31,15 @@ sanitize: .venv/.dev
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized:$$(echo .venv/lib/python*/site-packages) \
 		$(BIN)/python -S -m pytest --capture=sys tests/ops tests/backends
+
+# What a user gets: a wheel in a fresh environment, where no test dependency holds a version down.
+test-install: build
+	rm -rf build/install
+	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-build-isolation --no-deps \
+		--config-settings=build-dir=build/release --wheel-dir build/install/wheel .
+	$(PYTHON) -m venv build/install/venv
+	build/install/venv/bin/pip install --quiet --disable-pip-version-check build/install/wheel/*.whl
+	KVELL_COMMAND=$(CURDIR)/build/install/venv/bin/kvell $(BIN)/pytest tests/server/test_chat.py tests/server/test_service.py
 
 # The kernel tests without Python: built by clang, and built for Arm and run under qemu-user.
 KERNEL_TESTS = cmake -S . -B build/$@ -G Ninja -DCMAKE_BUILD_TYPE=Release --log-level=WARNING

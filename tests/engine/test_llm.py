@@ -124,3 +124,16 @@ def test_a_poisoned_weight_fails_only_the_request_that_meets_it(tmp_path, quant)
         with pytest.raises(ModelError, match="not finite"):
             llm.generate([5] * 20 + [300], params)
         assert llm.generate([5, 6], params) == wanted
+
+
+def test_misplaced_arguments_are_named(tiny_model):
+    message = {"role": "user", "content": "Hi"}
+    with LLM(tiny_model) as llm:
+        with pytest.raises(RequestError, match=r"SamplingParams\(max_tokens"):
+            llm.chat([message], max_tokens=3)
+        with pytest.raises(RequestError, match="list"):
+            llm.chat(message)
+        with pytest.raises(RequestError, match="one prompt"):
+            next(llm.stream(["a", "b"]))
+    with pytest.raises(ModelError, match="Hub id"):
+        LLM(None)

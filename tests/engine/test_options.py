@@ -23,7 +23,7 @@ def test_sizes(text, size):
         ({"threads": 0}, "--threads"),
         ({"max_num_seqs": True}, "--max-num-seqs"),
         ({"quant": "int3"}, "--quant must be one of int8"),
-        ({"isa": "mmx"}, "cannot run --isa mmx"),
+        ({"isa": "mmx"}, "--isa must be one of auto, .*portable, not .mmx"),
         ({"quantization": "int8"}, "Unknown option quantization"),
     ],
 )

@@ -13,7 +13,7 @@ import httpx
 
 from tests.support.models import SMALL_MODEL
 
-KVELL = [sys.executable, "-m", "kvell"]
+KVELL = [os.environ["KVELL_COMMAND"]] if "KVELL_COMMAND" in os.environ else [sys.executable, "-m", "kvell"]
 
 
 class Server:

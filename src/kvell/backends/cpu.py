@@ -42,7 +42,9 @@ class CpuBackend:
     ) -> None:
         runnable = _native.instruction_sets()
         if instruction_set not in ("auto", *runnable):
-            raise OptionError(f"This CPU cannot run --isa {instruction_set}. Use auto, {', '.join(runnable)}.")
+            raise OptionError(
+                f"On this CPU, --isa must be one of auto, {', '.join(runnable)}, not {instruction_set!r}."
+            )
         self.cpu = _native.Cpu(runnable[0] if instruction_set == "auto" else instruction_set, threads or usable_cores())
         self.layout = PageLayout(program.layers, program.kv_heads, program.head_dim)
         self._decoder = _pack(program, self.cpu, quant, progress or (lambda done, total: None))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import time
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
@@ -39,7 +40,11 @@ def generate(
 
     params = SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=seed)
     if prompt == "-":
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+        data = sys.stdin.buffer.read()
+        try:
+            prompt = data.decode("utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise RequestError(f"Standard input is not UTF-8 at byte {error.start}. Convert it with iconv.") from None
     with LLM(model, **vars(options)) as llm:
         for piece in llm.stream(prompt, params):
             _show(piece.text)

@@ -45,7 +45,7 @@ def bench(engine: Engine, limits: Limits, depth: int, rounds: int) -> Iterator[R
     """The round of median speed, for each workload that fits the context."""
     rng = random.Random()  # unseeded, so that no cache has seen these prompts
     _run(engine, limits, Workload("warm-up", min(8, engine.max_model_len - 1)), rng)
-    for workload in workloads(depth):
+    for workload in dict.fromkeys(workloads(depth)):
         if workload.prompt_tokens + workload.new_tokens <= engine.max_model_len:
             results = [_run(engine, limits, workload, rng) for _ in range(rounds)]
             speed = statistics.median_low(result.speed for result in results)

@@ -97,7 +97,7 @@ class Engine:
         """Queues `params.n` choices for each encoded prompt, all or none. Only `bounded` jobs mind max_waiting."""
         limit = self.options.max_waiting if bounded else None
         if limit and len(prompts) * params.n > limit:
-            message = f"{len(prompts)} prompts with n = {params.n} exceed the limit of {limit} choices in one request."
+            message = f"Prompts times n is {len(prompts) * params.n}; this server's limit (--max-waiting) is {limit}."
             raise RequestError(message, "prompt" if len(prompts) > 1 else "n")
         lengths = [self._output_limit(len(prompt), params) for prompt in prompts]
         shared = resolve(params, self._model.sampling_defaults, self._eos_tokens, self.vocab_size)

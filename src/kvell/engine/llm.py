@@ -14,7 +14,7 @@ from kvell.engine.core import Engine, Prompt
 from kvell.engine.options import DEFAULT_MODEL, EngineOptions
 from kvell.engine.outputs import Completion, join
 from kvell.engine.streams import AsyncStream, Stream
-from kvell.errors import OptionError, RequestError
+from kvell.errors import ModelError, OptionError, RequestError
 from kvell.sampling.params import SamplingParams
 
 Messages = Sequence[Mapping[str, Any]]
@@ -28,6 +28,8 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise ModelError(f"The model must be a Hub id or a folder, not {type(model).__name__}.")
         known = [option.name for option in fields(EngineOptions)]
         if unknown := options.keys() - set(known):
             raise OptionError(f"Unknown option {min(unknown)}. The options are {', '.join(known)}.")
@@ -69,7 +71,10 @@ class LLM:
         self, messages: Messages | Sequence[Messages], params: Params = None, **template_options: Any
     ) -> list[Completion]:
         """Answers one conversation or many. Further keywords go to the chat template."""
-        many = bool(messages) and isinstance(messages[0], list | tuple)
+        if misplaced := template_options.keys() & {setting.name for setting in fields(SamplingParams)}:
+            name = min(misplaced)
+            raise RequestError(f"{name} is a sampling setting. Pass SamplingParams({name}=...) instead.", name)
+        many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations = cast(Sequence[Messages], messages if many else [messages])
         return self.generate([self._engine.encode_chat(turns, **template_options) for turns in conversations], params)
 
@@ -105,6 +110,8 @@ class LLM:
     def _encode(self, prompt: Any) -> list[int]:
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             return self._engine.encode_chat(prompt)
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple):
+            raise RequestError("This takes one prompt, not a list of them. Use generate for many.", "prompt")
         return self._engine.encode(prompt)
 
     def _jobs(self, prompts: Any, params: Params) -> list[tuple[list[list[int]], SamplingParams]]:

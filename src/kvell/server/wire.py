@@ -59,6 +59,8 @@ def describe_error(error: Exception) -> tuple[int, Json]:
 async def answer_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
+        if request.scope["path"] in ("/chat/completions", "/completions", "/models"):
+            message += ". The base URL must end in /v1."
         response = json_response(_error_body(error.status_code, message), error.status_code)
         response.headers.update(error.headers or {})
         return response
