@@ -1,0 +1,1 @@
+"""The calls and types of KTransformers' `balance_serve`, as an adapter over our scheduler and cache."""
