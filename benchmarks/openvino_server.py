@@ -125,13 +125,13 @@ def main() -> None:
     parser.add_argument("properties", nargs="*", metavar="PROPERTY=VALUE", help="such as KV_CACHE_PRECISION=f16")
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--kv-tokens", type=int, default=32768, help="size of the KV pool")
-    parser.add_argument("--batch-tokens", type=int, help="most tokens in one step; default: OpenVINO's")
+    parser.add_argument("--batch-tokens", type=int, default=512, help="most tokens in one step")
     args = parser.parse_intermixed_args()
     scheduler = genai.SchedulerConfig()
     scheduler.enable_prefix_caching = True
     # A fixed pool, like the other servers': left to itself, OpenVINO would grow it while being timed.
     scheduler.num_kv_blocks = args.kv_tokens // BLOCK_TOKENS
-    scheduler.max_num_batched_tokens = args.batch_tokens or scheduler.max_num_batched_tokens
+    scheduler.max_num_batched_tokens = args.batch_tokens
     Server(args.model, scheduler, dict(text.split("=", 1) for text in args.properties)).serve(args.port)
 
 

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -79,16 +79,24 @@ class Server:
         with self._post(prompt=prompt, **options) as response:
             return json.load(response)
 
-    def stream(self, prompt: list[int] | str, tokens: int) -> Iterator[Json]:
+    def stream(self, prompt: list[int] | str, tokens: int, **fields: object) -> Generator[Json, None, None]:
         """The events of a greedy completion of exactly so many tokens."""
         options = {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-        with self._post(prompt=prompt, max_tokens=tokens, **options) as response:
+        with self._post(prompt=prompt, max_tokens=tokens, **options, **fields) as response:
             for line in response:
                 if line.startswith(b"data:"):
                     if line[5:].strip() == b"[DONE]":
                         return
                     yield json.loads(line[5:])
         raise RuntimeError("the stream ended without [DONE]")
+
+    def metric(self, name: str) -> float:
+        """The sum of a Prometheus metric over its label sets."""
+        with self._open("/metrics") as response:
+            return sum(float(line.split()[-1]) for line in response if line.startswith(f"{name}{{".encode()))
+
+    def resident_bytes(self) -> int:
+        return int(Path(f"/proc/{self._process.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
     def _healthy(self) -> bool:
         with suppress(OSError, RuntimeError, http.client.HTTPException), self._open("/health"):

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 from kvell.errors import EngineStoppedError, KvellError, ModelError, OptionError, RequestError
 
 if TYPE_CHECKING:
+    from kvell.cache.history import CacheMiss
     from kvell.engine.llm import LLM
     from kvell.engine.outputs import Completion, TokenLogprob, Usage
     from kvell.sampling.params import SamplingParams
 
 __all__ = [
     "LLM",
+    "CacheMiss",
     "Completion",
     "EngineStoppedError",
     "KvellError",
@@ -25,6 +27,7 @@ __all__ = [
 
 # Imported on first use, so that `kvell --help` and the stand-alone libraries do not load the engine.
 _HOMES = {
+    "CacheMiss": "cache.history",
     "LLM": "engine.llm",
     "Completion": "engine.outputs",
     "TokenLogprob": "engine.outputs",

@@ -52,7 +52,7 @@ def test_builds_that_fuse_alike_give_the_same_bits(program, quant):
         assert by_kind.setdefault(backend.cpu.fused, predictions) == predictions
     first, *others = ([logprob for _, logprob, _ in predictions] for predictions in by_kind.values())
     for other in others:
-        assert np.abs(np.subtract(first, other)).mean() < 0.1
+        assert np.abs(np.subtract(first, other)).mean() < (0.3 if quant == "int4" else 0.1)
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_closing_a_stream_frees_its_pages(llm):
     stream.close()
     llm.reset_prefix_cache()  # waits for the loop
     assert llm._engine.stats.finished["abort"] == aborted + 60
-    assert llm._engine._scheduler.pool.held == 0
+    assert llm._engine._scheduler.cache.pool.held == 0
 
 
 def test_closing_the_engine_ends_its_streams(tiny_model):

@@ -1,87 +1,71 @@
-"""The scheduler and the pool, with a stand-in for the model that writes down what each slot of each page holds."""
-
 import random
+import threading
 
 import pytest
 
-from kvell.cache.keys import root_key
-from kvell.cache.pool import PagePool
-from kvell.scheduler.core import Scheduler
-from kvell.scheduler.request import Request
-
-PAGE = 4
-
-
-class Runner:
-    def __init__(self, pages=64, max_running=8, step_tokens=16):
-        self.scheduler = Scheduler(PagePool(pages), PAGE, max_running, step_tokens)
-        self.slots = {}
-        self.salts = {}
-        self.computed = 0
-
-    def add(self, prompt, new_tokens=1, salt=None, **options):
-        request = Request(prompt, len(prompt) + new_tokens, root_key(salt), PAGE, **options)
-        self.salts[request] = salt
-        self.scheduler.add(request)
-        return request
-
-    def step(self):
-        spans = self.scheduler.plan()
-        assert sum(span.length for span in spans) <= self.scheduler.step_tokens
-        for request, start, length in spans:
-            for position in range(start + length):
-                slot = request.page_table[position // PAGE], position % PAGE
-                content = self.salts[request], request.tokens[: position + 1].tobytes()
-                if position >= start:
-                    self.slots[slot] = content
-                assert self.slots[slot] == content, "a request would attend to another sequence's KV"
-            self.computed += length
-        for span in spans:
-            request = span.request
-            self.scheduler.commit(span)
-            if request.computed == request.known:
-                request.append(int(request.tokens.sum()) % 2)
-                if request.known == len(request.tokens):
-                    self.scheduler.remove(request)
-        self.scheduler.audit()
-        return spans
-
-    def finish(self):
-        for _ in range(10_000):
-            if not self.step():
-                break
-        assert not self.scheduler.running and not self.scheduler.waiting
-        assert self.scheduler.pool.held == 0
+from kvell.cache.disk.folder import Folder
+from kvell.cache.disk.store import DiskTier
+from kvell.cache.host import HostTier
+from kvell.scheduler.core import LOAD_GRACE_SECONDS
+from tests.support.runner import PAGE_BYTES, Runner
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_random_traffic_keeps_the_books_and_always_finishes(seed):
+def spoil_a_file(rng, folder):
+    if files := sorted(folder.rglob("*.kv")):
+        file = rng.choice(files)
+        try:
+            data = bytearray(file.read_bytes())
+        except FileNotFoundError:  # evicted meanwhile
+            return
+        if data:
+            data[rng.randrange(len(data))] ^= 1
+        spoilt = rng.choice([data, data[: len(data) // 2], None])
+        file.unlink(missing_ok=True) if spoilt is None else file.write_bytes(spoilt)
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_random_traffic_keeps_the_books_and_always_finishes(seed, tmp_path, caplog):
+    """Arrivals, cancels, preemptions, evictions and faults. The runner audits pages and their contents at each step."""
     rng = random.Random(seed)
-    runner = Runner(rng.randint(12, 40), rng.randint(1, 6), rng.choice([1, 3, 8, 64]))
+    tiers = [
+        HostTier(rng.randint(1, 20) * PAGE_BYTES, PAGE_BYTES),
+        DiskTier(Folder(tmp_path), 5000, 2**30, PAGE_BYTES, {}),
+    ]
+    tiers = [tier for tier in tiers if rng.random() < 0.6]
+    runner = Runner(rng.randint(12, 40), rng.randint(1, 6), rng.choice([1, 3, 8, 64]), tiers)
     stems = [[rng.randrange(2) for _ in range(30)] for _ in range(3)]
-    requests = []
-    for _ in range(80):
+    tenants, requests, cancelled = "abc"[: rng.randint(1, 3)], [], set()
+    for _ in range(150):
         action = rng.random()
-        if action < 0.35:
+        if action < 0.25:
             prompt = rng.choice(stems)[: rng.randint(1, 30)] + [rng.randrange(2)] * rng.randrange(3)
+            terms = {"tenant": rng.choice(tenants), "priority": rng.randrange(2)}
+            terms |= {"first_token_seconds": rng.choice([0.1, 9]), "pause_seconds": rng.choice([0.001, 0.02, 9])}
             salt, scored = rng.choice([None, None, "a"]), rng.random() < 0.1
-            requests.append(runner.add(prompt, rng.randint(1, 16), salt, score_prompt=scored))
-        elif action < 0.42 and requests:
-            runner.scheduler.remove(rng.choice(requests))
-        elif action < 0.44:
-            runner.scheduler.pool.forget()
+            requests.append(runner.add(prompt, rng.randint(1, 16), salt, scored, **terms))
+        elif action < 0.30 and requests:
+            cancelled.add(request := rng.choice(requests))
+            runner.scheduler.remove(request)
+        elif action < 0.31 and requests:
+            space = runner.roots[rng.choice(requests)][:8]
+            runner.cache.forget(space)
+            runner.cache.forget_below(space)
+        elif action < 0.36:
+            runner.cache.flush()
+            spoil_a_file(rng, tmp_path)
         else:
             runner.step()
     runner.finish()
+    runner.cache.close()
+    assert set(requests) - cancelled <= set(runner.finished)
+    assert not caplog.records
 
 
 def test_generated_tokens_are_reused():
     runner = Runner()
     first = runner.add([1] * 6, new_tokens=11)
     runner.finish()
-    second = runner.add(first.tokens.tolist())
-    runner.finish()
-    assert second.cached_tokens == 16
+    assert runner.ask(first.tokens.tolist()).tokens == 16
 
 
 def test_requests_that_arrive_together_compute_a_shared_prefix_once():
@@ -92,23 +76,13 @@ def test_requests_that_arrive_together_compute_a_shared_prefix_once():
     assert runner.computed == 40 + 5
 
 
-def test_a_salt_keeps_prefixes_apart():
-    runner = Runner()
-    requests = []
-    for salt in (None, "", "a", "a"):
-        requests.append(runner.add([7] * 9, salt=salt))
-        runner.finish()
-    assert [request.cached_tokens for request in requests] == [0, 0, 0, 8]
-
-
-def test_eviction_takes_the_tail_of_the_least_recently_used_prompt():
-    runner = Runner(pages=8)
-    for prompt in ([1] * 13, [2] * 13, [1] * 13, [3] * 9):
-        runner.add(prompt)
-        runner.finish()
-    pool = runner.scheduler.pool
-    kept = [len(pool.match(map(Request([i] * 12, 12, root_key(None), PAGE).key, range(3)))) for i in (1, 2, 3)]
-    assert kept == [3, 2, 2]
+def test_a_follower_carries_on_when_its_leader_is_cancelled():
+    runner = Runner(step_tokens=8)
+    leader, follower = runner.add([7] * 41), runner.add([7] * 41)
+    runner.step(), runner.step()
+    runner.scheduler.remove(leader)
+    runner.finish()
+    assert follower.reuse.tokens == 16 and runner.computed == 41
 
 
 def test_a_stream_is_in_every_step_of_a_long_prompt():
@@ -117,7 +91,7 @@ def test_a_stream_is_in_every_step_of_a_long_prompt():
     runner.step()
     prompt = runner.add([2] * 100)
     while prompt.known == 100:
-        assert stream in [span.request for span in runner.step()]
+        assert {span.request for span in runner.step()} == {stream, prompt}
 
 
 def test_a_full_pool_preempts_the_youngest():
@@ -128,3 +102,37 @@ def test_a_full_pool_preempts_the_youngest():
     assert list(runner.scheduler.running) == [old] and list(runner.scheduler.waiting) == [young]
     runner.finish()
     assert old.known == young.known == 28
+
+
+class HangingTier(HostTier):
+    """Hands over one page of each load, and the rest only once `released` is set."""
+
+    def __init__(self):
+        super().__init__(2**20, PAGE_BYTES)
+        self.hanging, self.released = threading.Event(), threading.Event()
+
+    def fetch(self, keys):
+        for number, data in enumerate(super().fetch(keys)):
+            if number:
+                self.hanging.set()
+                self.released.wait()
+            yield data
+
+
+@pytest.mark.parametrize("cancel", [False, True])
+def test_a_tier_that_hangs_is_given_up_and_writes_nothing_later(cancel):
+    tier = HangingTier()
+    runner = Runner(pages=6, tiers=[tier])
+    runner.ask([1] * 21), runner.ask([2] * 21)
+    request = runner.add([1] * 21)
+    assert not runner.step() and tier.hanging.wait(30)
+    runner.now += 2 * LOAD_GRACE_SECONDS
+    if cancel:
+        runner.scheduler.remove(request)
+    runner.finish()
+    assert cancel or request.reuse.by_tier["host"] == 4
+
+    runner.kv[:] = 0
+    runner.load_ended.clear()
+    tier.released.set()
+    assert runner.load_ended.wait(30) and not runner.kv.any()

@@ -37,7 +37,8 @@ def test_cached_tokens_are_reported_until_a_reset(server):
         return reply["usage"]["prompt_tokens_details"]
 
     assert details(n=2)["cached_tokens"] == 0
-    assert details(n=2) == {"cached_tokens": 64, "cached_by_tier": {"device": 64, "host": 0, "disk": 0, "peer": 0}}
+    tiers = {"device": 64, "host": 0, "disk": 0, "peer": 0}
+    assert details(n=2) == {"cached_tokens": 64, "cached_by_tier": tiers, "cache_miss": None}
     assert server.http.post("/reset_prefix_cache").status_code == 200
     assert details()["cached_tokens"] == 0
 

@@ -17,11 +17,11 @@ KVELL = [os.environ["KVELL_COMMAND"]] if "KVELL_COMMAND" in os.environ else [sys
 
 
 class Server:
-    def __init__(self, *flags, model=SMALL_MODEL, env=None):
+    def __init__(self, *flags, model=SMALL_MODEL, env=None, launcher=()):
         self._folder = tempfile.TemporaryDirectory()
         self.cache_dir = Path(self._folder.name, "cache")
         self._log = Path(self._folder.name, "log")
-        self._command = [*KVELL, "serve", str(model), "--port", "0", "--cache-dir", str(self.cache_dir), *flags]
+        self._command = [*launcher, *KVELL, "serve", model, "--port", "0", "--cache-dir", self.cache_dir, *flags]
         self._env = os.environ | (env or {})
 
     def start(self):

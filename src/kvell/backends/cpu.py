@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvell import _native
+from kvell.backends.fingerprint import Fingerprint
 from kvell.backends.machine import available_memory, usable_cores
 from kvell.backends.program import Attention, Floats, Linear, Norm, Program, Weight
 from kvell.backends.step import Cost, PageLayout, Prediction, Sampling, Work
@@ -47,7 +48,9 @@ class CpuBackend:
             )
         self.cpu = _native.Cpu(runnable[0] if instruction_set == "auto" else instruction_set, threads or usable_cores())
         self.layout = PageLayout(program.layers, program.kv_heads, program.head_dim)
-        self._decoder = _pack(program, self.cpu, quant, progress or (lambda done, total: None))
+        packer = _Packer(self.cpu, quant)
+        self._decoder = packer.pack(program, progress or (lambda done, total: None))
+        self.fingerprint = packer.fingerprint.hexdigest()
         self.cost = Cost.of(program, self._decoder.weight_bytes, self.layout)
         self.op_seconds = self._decoder.op_seconds
         self._samplings: WeakKeyDictionary[Sampling, _native.Sampling] = WeakKeyDictionary()
@@ -66,31 +69,46 @@ class CpuBackend:
         return native
 
 
-def _pack(program: Program, cpu: _native.Cpu, quant: str, progress: Progress) -> _native.Decoder:
-    rope, total = program.rope, len(program.blocks) + 1
-    shape = program.heads, program.kv_heads, program.head_dim, program.attention_scale
-    decoder = _native.Decoder(
-        cpu, quant, _matrix(program.embedding), *shape, rope.frequencies, rope.gain, rope.interleaved
-    )
-    for done, block in enumerate(program.blocks):
-        progress(done, total)
-        if isinstance(block, Attention):
-            decoder.add_attention(_norm(block.norm), *map(_linear, (block.query, block.key, block.value, block.output)))
-        else:
-            decoder.add_gated_mlp(_norm(block.norm), *map(_linear, (block.gate, block.up, block.down)))
-    decoder.set_head(_norm(program.norm), _linear(program.head))
-    progress(total, total)
-    return decoder
+class _Packer:
+    def __init__(self, cpu: _native.Cpu, quant: str) -> None:
+        self._cpu, self._quant = cpu, quant
+        self.fingerprint = Fingerprint(cpu.threads)
+        self.fingerprint.add("cpu", _native.NUMERICS_VERSION, cpu.fused, quant)
+
+    def pack(self, program: Program, progress: Progress) -> _native.Decoder:
+        rope, total = program.rope, len(program.blocks) + 1
+        shape = program.heads, program.kv_heads, program.head_dim, float(program.attention_scale)
+        self.fingerprint.add(*shape, float(rope.gain), rope.interleaved)
+        turning = self._floats(rope.frequencies), rope.gain, rope.interleaved
+        decoder = _native.Decoder(self._cpu, self._quant, self._matrix(program.embedding), *shape, *turning)
+        for done, block in enumerate(program.blocks):
+            progress(done, total)
+            norm = self._norm(block.norm)
+            if isinstance(block, Attention):
+                decoder.add_attention(norm, *map(self._linear, (block.query, block.key, block.value, block.output)))
+            else:
+                decoder.add_gated_mlp(norm, *map(self._linear, (block.gate, block.up, block.down)))
+        # The head comes after the last KV, so it is no part of the fingerprint.
+        head = _as_native(program.head.weight.read()), program.head.bias
+        decoder.set_head((program.norm.weight, program.norm.eps), head)
+        progress(total, total)
+        return decoder
+
+    def _floats(self, vector: Floats) -> Floats:
+        self.fingerprint.add_array(vector)
+        return vector
+
+    def _matrix(self, weight: Weight) -> NDArray[Any]:
+        self.fingerprint.add_array(array := weight.read())
+        return _as_native(array)
+
+    def _linear(self, linear: Linear) -> tuple[NDArray[Any], Floats | None]:
+        return self._matrix(linear.weight), None if linear.bias is None else self._floats(linear.bias)
+
+    def _norm(self, norm: Norm) -> tuple[Floats, float]:
+        self.fingerprint.add(float(norm.eps))
+        return self._floats(norm.weight), norm.eps
 
 
-def _matrix(weight: Weight) -> NDArray[Any]:
-    array = weight.read()
+def _as_native(array: NDArray[Any]) -> NDArray[Any]:
     return array.view(np.uint16) if array.dtype.name == "bfloat16" else array
-
-
-def _linear(linear: Linear) -> tuple[NDArray[Any], Floats | None]:
-    return _matrix(linear.weight), linear.bias
-
-
-def _norm(norm: Norm) -> tuple[Floats, float]:
-    return norm.weight, norm.eps

@@ -1,19 +1,40 @@
-"""A page's key names everything that decides its contents: the namespace and every token up to the page's end."""
+"""A page's key names everything that decides its contents: the model, the tenant, the salt and every token so far.
+
+Keys are stored on disk, so the way they are made must not change.
+"""
 
 from __future__ import annotations
 
-import numpy as np
+from typing import NamedTuple
+
 from blake3 import blake3
-from numpy.typing import NDArray
 
+Space = bytes  # one tenant's pages for one model. Every key starts with its space, so a space can be dropped whole
 Key = bytes
-KEY_BYTES = 16
+SPACE_BYTES, KEY_BYTES = 8, 24
 
 
-def root_key(*parts: str | None) -> Key:
-    """The parent of a sequence's first page. Different parts never give the same key."""
-    return blake3(ascii(parts).encode(), derive_key_context="kvell root key").digest(KEY_BYTES)
+class Label(NamedTuple):
+    """What a full page holds."""
+
+    key: Key
+    parent: Key
+    depth: int  # pages before it
+    tokens: bytes  # int32, little-endian
 
 
-def page_key(parent: Key, tokens: NDArray[np.int32]) -> Key:
-    return blake3(parent + tokens.tobytes()).digest(KEY_BYTES)
+def root_key(model: str, tenant: str | None = None, salt: str | None = None) -> Key:
+    """The parent of a sequence's first page. `model` stands for all that changes a page's bits."""
+    return _hash(model, tenant)[:SPACE_BYTES] + _hash(model, tenant, salt)
+
+
+def page_key(parent: Key, tokens: bytes) -> Key:
+    return space_of(parent) + blake3(parent + tokens).digest(KEY_BYTES - SPACE_BYTES)
+
+
+def space_of(key: Key) -> Space:
+    return key[:SPACE_BYTES]
+
+
+def _hash(*parts: str | None) -> bytes:
+    return blake3(ascii(parts).encode(), derive_key_context="kvell root key").digest(KEY_BYTES - SPACE_BYTES)

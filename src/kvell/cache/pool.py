@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable
 
-from kvell.cache.keys import Key
+from kvell.cache.eviction import EvictionQueue, Stamp
+from kvell.cache.keys import Key, Space, space_of
 
 
 class PagePool:
     """Each page is held (by one or more requests), idle (unheld, but found by its key) or free.
 
     Whoever calls `allocate` or `hold` must `release`. A page with a key is full and is never written again.
+    `on_drop` hears of each key that leaves the pool, while its page is still intact.
     """
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, on_drop: Callable[[Key], None] = lambda key: None) -> None:
+        self.size, self._on_drop = size, on_drop
         self._holders: dict[int, int] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._idle: EvictionQueue[int] = EvictionQueue()
         self._freed: list[int] = []
         self._untouched = 0  # pages from here on have never been used, and take no memory
         self._page_of: dict[Key, int] = {}
         self._key_of: dict[int, Key] = {}
+        self._stamps: dict[int, Stamp] = {}  # of pages with a key
 
     @property
     def held(self) -> int:
         return len(self._holders)
+
+    @property
+    def filled(self) -> int:
+        return len(self._holders) + len(self._idle)
 
     @property
     def available(self) -> int:
@@ -40,13 +47,15 @@ class PagePool:
             pages.append(page)
         return pages
 
-    def count_idle(self, pages: Iterable[int]) -> int:
-        return sum(page in self._idle for page in pages)
+    def holders(self, page: int) -> int:
+        return self._holders.get(page, 0)
 
-    def hold(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self._idle.pop(page, None)
-            self._holders[page] = self._holders.get(page, 0) + 1
+    def has_key(self, page: int) -> bool:
+        return page in self._key_of
+
+    def hold(self, page: int) -> None:
+        self._idle.discard(page)
+        self._holders[page] = self._holders.get(page, 0) + 1
 
     def allocate(self) -> int:
         """A page to write to; needs `available` > 0. Evicts only when no page is free."""
@@ -56,42 +65,46 @@ class PagePool:
             page = self._untouched
             self._untouched += 1
         else:
-            page, _ = self._idle.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
+            page = self._idle.pop()
+            self._drop_key(page)
         self._holders[page] = 1
         return page
 
-    def release(self, pages: Sequence[int]) -> None:
-        """Takes pages in position order. The last become the oldest, since a page is useless without its prefix."""
-        for page in reversed(pages):
-            self._holders[page] -= 1
-            if not self._holders[page]:
-                del self._holders[page]
-                if page in self._key_of:
-                    self._idle[page] = None
-                else:
-                    self._freed.append(page)
+    def release(self, page: int, stamp: Stamp = 0) -> None:
+        if page in self._key_of:
+            self._stamps[page] = max(self._stamps[page], stamp)
+        self._holders[page] -= 1
+        if not self._holders[page]:
+            del self._holders[page]
+            if page in self._key_of:
+                self._idle.add(page, self._stamps[page])
+            else:
+                self._freed.append(page)
 
     def publish(self, page: int, key: Key) -> int:
-        """Makes a full page findable. Returns the page to hold from now on: an equal one, if there already is one."""
+        """Makes a full page findable, unless an equal one already is. Returns the one that the key finds."""
         twin = self._page_of.setdefault(key, page)
         if twin == page:
-            self._key_of[page] = key
-        else:
-            self.hold([twin])
-            self.release([page])
+            self._key_of[page], self._stamps[page] = key, 0
         return twin
 
-    def forget(self) -> None:
-        """Drops every key. Held pages stay with their holders."""
-        self._freed.extend(self._idle)
-        self._idle.clear()
-        self._page_of.clear()
-        self._key_of.clear()
+    def forget(self, space: Space) -> None:
+        """Drops a space's keys. Held pages stay with their holders."""
+        for page in [page for page, key in self._key_of.items() if space_of(key) == space]:
+            self._drop_key(page)
+            if page in self._idle:
+                self._idle.discard(page)
+                self._freed.append(page)
 
     def audit(self, held_pages: Iterable[int]) -> None:
         """Checks the books against a list with one entry for each hold that should exist."""
         assert Counter(held_pages) == self._holders, "holds were leaked or lost"
         assert sorted([*self._holders, *self._idle, *self._freed]) == list(range(self._untouched))
         assert self._page_of == {key: page for page, key in self._key_of.items()}
-        assert self._idle.keys() == self._key_of.keys() - self._holders.keys()
+        assert set(self._idle) == self._key_of.keys() - self._holders.keys()
+        assert self._stamps.keys() == self._key_of.keys()
+
+    def _drop_key(self, page: int) -> None:
+        key = self._key_of.pop(page)
+        del self._page_of[key], self._stamps[page]
+        self._on_drop(key)

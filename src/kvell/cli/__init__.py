@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from kvell.cli import cache
 from kvell.cli.bench import bench
 from kvell.cli.flags import with_engine_flags
 from kvell.cli.serve import serve
@@ -19,6 +20,7 @@ from kvell.errors import KvellError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (serve, chat, generate, verify, bench):
     app.command()(with_engine_flags(command))
+app.add_typer(cache.app, name="cache")
 
 
 def _print_version(wanted: bool) -> None:

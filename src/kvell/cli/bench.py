@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from contextlib import closing
+from dataclasses import replace
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
@@ -23,7 +25,8 @@ def bench(
     from kvell.engine.bench import bench as results
     from kvell.engine.core import Engine
 
-    with closing(Engine(model, options)) as engine:
+    # Pages are written as a server would write them, but random prompts must not push out the user's own.
+    with TemporaryDirectory() as scratch, closing(Engine(model, replace(options, cache_dir=scratch))) as engine:
         facts = engine.describe()
         print(f"{model}, quant {facts['quant']}, {facts['isa']} kernels, threads {facts['threads']}")
         limits = measure_limits(facts["threads"])

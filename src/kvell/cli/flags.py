@@ -29,7 +29,7 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
             help=about["help"],
             rich_help_panel="Engine",
         )
-        kind = int if about["kind"] == "N" else str
+        kind = {"N": int, "MS": float}.get(about["kind"], str)
         parameters.append(inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=flag, annotation=kind))
 
     @wraps(command)

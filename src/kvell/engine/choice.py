@@ -10,7 +10,7 @@ from kvell.cache.keys import Key
 from kvell.engine.outputs import Completion, FinishReason, TokenLogprob, Usage
 from kvell.errors import KvellError
 from kvell.sampling.params import SamplingParams
-from kvell.scheduler.request import Request
+from kvell.scheduler.request import Request, Terms
 from kvell.text import TextStream
 
 # Called on the engine's thread, so it must not block. An error is the last thing that it gets.
@@ -23,6 +23,7 @@ class Job:
 
     listener: Listener
     params: SamplingParams
+    terms: Terms
     stop_tokens: frozenset[int]
     arrived_at: float
     choices: list[Choice] = field(default_factory=list)
@@ -32,7 +33,7 @@ class Choice(Request):
     def __init__(
         self, job: Job, prompt: Sequence[int], max_tokens: int, root: Key, sampling: Sampling, text: TextStream
     ) -> None:
-        super().__init__(prompt, len(prompt) + max_tokens, root, PAGE_TOKENS, sampling.prompt_logprobs >= 0)
+        super().__init__(prompt, len(prompt) + max_tokens, root, PAGE_TOKENS, job.terms, sampling.prompt_logprobs >= 0)
         self.job, self.index, self.sampling = job, len(job.choices), sampling
         self.first_token_at: float | None = None
         self.last_token_at = 0.0
@@ -76,4 +77,5 @@ class Choice(Request):
     def _finish(self, piece: Completion, reason: FinishReason, stop_reason: str | int | None = None) -> None:
         piece.text += self._text.finish()
         piece.finish_reason, piece.stop_reason = reason, stop_reason
-        piece.usage = Usage(self.prompt_tokens, self.generated, self.cached_tokens or 0)
+        assert self.reuse
+        piece.usage = Usage(self.prompt_tokens, self.generated, self.reuse.tokens, self.reuse.by_tier, self.reuse.miss)

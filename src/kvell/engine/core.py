@@ -3,32 +3,38 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 from kvell.backends.cpu import CpuBackend
 from kvell.backends.machine import available_memory
 from kvell.backends.step import PAGE_TOKENS
-from kvell.cache.keys import root_key
-from kvell.cache.pool import PagePool
+from kvell.cache.keys import root_key, space_of
+from kvell.cache.prefix import PrefixCache
 from kvell.engine.choice import Choice, Job, Listener
 from kvell.engine.loop import StepLoop
 from kvell.engine.options import EngineOptions, format_size
 from kvell.engine.progress import progress_bar
-from kvell.engine.sizing import context_wanted, pool_pages
+from kvell.engine.sizing import context_wanted, pool_pages, step_cost, step_limits
 from kvell.engine.stats import Stats
+from kvell.engine.tiers import lower_tiers, tier_stats
 from kvell.errors import OptionError, RequestError
 from kvell.models import find_model, load_model
 from kvell.sampling.params import SamplingParams
 from kvell.sampling.resolve import for_choice, resolve
 from kvell.scheduler.core import Scheduler
+from kvell.scheduler.request import Terms
 from kvell.text import ChatTemplate, TextStream, Tokenizer
 
 logger = logging.getLogger("kvell")
 
 Prompt = str | Sequence[int]
+
+_NO_TARGET_MS = 1e12  # larger targets mean none, and would overflow the arithmetic on them
 
 
 class Engine:
@@ -45,25 +51,31 @@ class Engine:
         try:
             with progress_bar(f"Packing weights ({options.quant})") as progress:
                 backend = CpuBackend(model.program, options.quant, options.threads, options.isa, progress)
-            pool = PagePool(pool_pages(options, context, backend.layout.page_bytes, available_memory()))
-            pages = backend.reserve_pages(pool.size)
+            page_bytes = backend.layout.page_bytes
+            pages = backend.reserve_pages(pool_pages(options, context, page_bytes, available_memory()))
         except MemoryError:
             raise OptionError("There is not enough memory. Use a smaller model, --quant or --kv-cache.") from None
-        self.max_model_len = min(context, pool.size * PAGE_TOKENS)
+        self.max_model_len = min(context, len(pages) * PAGE_TOKENS)
         if self.max_model_len < context:
             message = "The KV pool (%s) lowers the context from %d to %d tokens. Raise --kv-cache for more."
             logger.warning(message, format_size(pages.nbytes), context, self.max_model_len)
 
+        tiers, limits = lower_tiers(options, name, page_bytes), step_limits(options)
+        capacities = {tier.name: tier.capacity for tier in tiers}
         self._facts = {
             "device": "cpu",
             "isa": backend.cpu.instruction_set,
             "threads": backend.cpu.threads,
+            "max_num_batched_tokens": limits.step_tokens,
+            "page_bytes": page_bytes,
             "kv_cache": pages.nbytes,
-            "page_bytes": backend.layout.page_bytes,
+            "host_cache": capacities.get("host", 0),
+            "disk_cache": capacities.get("disk", 0),
         }
-        self.cost = backend.cost
-        self.stats = Stats(PAGE_TOKENS, pool.size)
-        self._scheduler = Scheduler(pool, PAGE_TOKENS, options.max_num_seqs, options.max_num_batched_tokens)
+        self.cost, self._fingerprint = backend.cost, backend.fingerprint
+        self._cache = PrefixCache(len(pages), PAGE_TOKENS, pages, tiers)
+        self._scheduler = Scheduler(self._cache, limits, step_cost(backend.cost, options.quant))
+        self.stats = Stats(PAGE_TOKENS, len(pages), partial(tier_stats, self._cache, page_bytes))
         self._loop = StepLoop(backend, pages, self._scheduler, self.stats)
 
     @property
@@ -71,7 +83,7 @@ class Engine:
         return not self._loop.stopped
 
     def describe(self) -> dict[str, Any]:
-        shown = ("quant", "max_num_seqs", "max_num_batched_tokens", "max_waiting", "draft")
+        shown = ("quant", "max_num_seqs", "max_waiting", "slo_ttft_ms", "slo_tbt_ms", "draft")
         settings = {name: getattr(self.options, name) for name in shown}
         return {"max_model_len": self.max_model_len, **settings, **self._facts}
 
@@ -92,7 +104,12 @@ class Engine:
         return self.encode(self.chat_template.render(messages, **template_options), add_special_tokens=False)
 
     def submit(
-        self, prompts: Sequence[Sequence[int]], params: SamplingParams, listener: Listener, bounded: bool = True
+        self,
+        prompts: Sequence[Sequence[int]],
+        params: SamplingParams,
+        listener: Listener,
+        bounded: bool = True,
+        tenant: str | None = None,
     ) -> Job:
         """Queues `params.n` choices for each encoded prompt, all or none. Only `bounded` jobs mind max_waiting."""
         limit = self.options.max_waiting if bounded else None
@@ -101,8 +118,8 @@ class Engine:
             raise RequestError(message, "prompt" if len(prompts) > 1 else "n")
         lengths = [self._output_limit(len(prompt), params) for prompt in prompts]
         shared = resolve(params, self._model.sampling_defaults, self._eos_tokens, self.vocab_size)
-        job = Job(listener, params, frozenset(shared.stop_tokens), time.monotonic())
-        root = root_key(params.cache_salt)
+        job = Job(listener, params, self._terms(params, tenant), frozenset(shared.stop_tokens), time.monotonic())
+        root = root_key(self._fingerprint, tenant, params.cache_salt)
         for prompt, max_tokens in zip(prompts, lengths, strict=True):
             for number in range(params.n):
                 text = TextStream(
@@ -120,8 +137,15 @@ class Engine:
     def cancel(self, job: Job) -> None:
         self._loop.cancel(job)
 
-    def reset_prefix_cache(self) -> None:
-        self._loop.call(self._scheduler.pool.forget)
+    def reset_prefix_cache(self, tenant: str | None = None) -> None:
+        """Forgets one tenant's pages for this model, in every tier."""
+        space = space_of(root_key(self._fingerprint, tenant))
+        self._loop.call(lambda: self._cache.forget(space))
+        self._cache.forget_below(space)
+
+    def flush_cache(self) -> None:
+        """Waits until the lower tiers have what they have been offered."""
+        self._cache.flush()
 
     def op_seconds(self) -> dict[str, float]:
         """The time spent in each native op so far."""
@@ -129,6 +153,10 @@ class Engine:
 
     def close(self) -> None:
         self._loop.close()
+
+    def _terms(self, params: SamplingParams, tenant: str | None) -> Terms:
+        first_token = _seconds(params.slo_ttft_ms or self.options.slo_ttft_ms)
+        return Terms(tenant, int(params.priority), first_token, _seconds(params.slo_tbt_ms or self.options.slo_tbt_ms))
 
     def _output_limit(self, prompt_tokens: int, params: SamplingParams) -> int:
         if not prompt_tokens:
@@ -144,3 +172,7 @@ class Engine:
         if params.max_tokens is not None:
             return params.max_tokens
         return max(params.min_tokens, min(room, self._model.max_new_tokens or room))
+
+
+def _seconds(milliseconds: float | None) -> float:
+    return math.inf if milliseconds is None or milliseconds > _NO_TARGET_MS else float(milliseconds) / 1000

@@ -95,10 +95,11 @@ class LLM:
                     yield piece
 
     def reset_prefix_cache(self) -> None:
+        """Forgets this model's cached pages, on disk too."""
         self._engine.reset_prefix_cache()
 
     def close(self) -> None:
-        """Stops the engine and frees its memory. Unfinished calls raise `EngineStoppedError`."""
+        """Writes the last pages to disk and frees the engine. Unfinished calls raise `EngineStoppedError`."""
         self._finalizer()
 
     def __enter__(self) -> Self:

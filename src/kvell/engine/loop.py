@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from typing import cast
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from kvell.backends.cpu import CpuBackend
 from kvell.backends.step import NO_TOKEN, Prediction, Work
+from kvell.cache.loader import Load
 from kvell.engine.choice import Choice, Job
 from kvell.engine.outputs import Completion
 from kvell.engine.stats import Stats
@@ -22,18 +24,23 @@ from kvell.scheduler.request import Span
 
 logger = logging.getLogger("kvell")
 
+_LOOK_UP_SECONDS = 0.001  # a step waits this long for a look-up in the lower tiers, since a miss takes less
+_LOAD_CHECK_SECONDS = 0.1  # how often an idle loop looks for a load that has stalled
+
 
 class StepLoop:
     def __init__(self, backend: CpuBackend, pages: NDArray[np.uint8], scheduler: Scheduler, stats: Stats) -> None:
         self.backend, self._pages, self._scheduler, self._stats = backend, pages, scheduler, stats
         self._outbox: dict[Job, list[Completion]] = {}
 
-        self._changed = threading.Condition()  # guards the four fields below
+        self._changed = threading.Condition()  # guards the five fields below
         self._arrivals: list[Job] = []
         self._commands: list[Callable[[], None]] = []
-        self._arriving_choices = 0
+        self._queued = Counter[Hashable]()  # choices that have not started, by tenant
+        self._load_ended = False
         self.stopped: str | None = None  # why the loop takes no more work
 
+        scheduler.cache.on_load = self._notice_load
         self._thread = threading.Thread(target=self._run, name="kvell-engine", daemon=True)
         self._thread.start()
 
@@ -41,10 +48,10 @@ class StepLoop:
         with self._changed:
             if self.stopped:
                 raise EngineStoppedError(self.stopped)
-            if max_waiting and self._stats.waiting + self._arriving_choices + len(job.choices) > max_waiting:
+            if max_waiting and self._queued[job.terms.tenant] + len(job.choices) > max_waiting:
                 raise QueueFullError(f"The queue is full: at most {max_waiting} requests may wait. Try again later.")
             self._arrivals.append(job)
-            self._arriving_choices += len(job.choices)
+            self._queued[job.terms.tenant] += len(job.choices)
             self._changed.notify_all()
 
     def cancel(self, job: Job) -> None:
@@ -73,6 +80,11 @@ class StepLoop:
             self._commands.append(command)
             self._changed.notify_all()
 
+    def _notice_load(self) -> None:
+        with self._changed:
+            self._load_ended = True
+            self._changed.notify_all()
+
     def _stop(self, reason: str) -> None:
         with self._changed:
             self.stopped = self.stopped or reason
@@ -89,43 +101,74 @@ class StepLoop:
         unfinished = [cast(Choice, choice).job for choice in (*self._scheduler.running, *self._scheduler.waiting)]
         for job in {*unfinished, *self._arrivals}:
             job.listener(EngineStoppedError(self.stopped))
+        for loading in self._scheduler.loading.values():
+            loading.load.end()
+        self._scheduler.cache.close()
         del self.backend, self._pages  # a closed engine gives its memory back, whoever still refers to it
 
     def _turn(self) -> None:
         scheduler, stats = self._scheduler, self._stats
         with self._changed:
-            for job in self._arrivals:
-                for choice in job.choices:
-                    scheduler.add(choice)
-            stats.waiting = len(scheduler.waiting)
-            commands, self._commands, self._arrivals, self._arriving_choices = self._commands, [], [], 0
+            arrivals, commands, self._arrivals, self._commands = self._arrivals, self._commands, [], []
+            self._load_ended = False
+        for job in arrivals:
+            for choice in job.choices:
+                scheduler.add(choice)
         for command in commands:
             command()
 
-        spans = scheduler.plan()
+        spans = self._plan()
         stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
-        stats.held_pages, stats.preemptions = scheduler.pool.held, scheduler.preemptions
+        stats.held_pages, stats.preemptions = scheduler.cache.pool.held, scheduler.preemptions
         batch = [self._work(span) for span in spans]
         # Listeners wake other threads. Doing that last lets them run during the native call instead of delaying it.
         self._deliver()
         if not spans:
             with self._changed:
-                self._changed.wait_for(lambda: self._arrivals or self._commands or self.stopped)
+                timeout = _LOAD_CHECK_SECONDS if scheduler.loading else None
+                self._changed.wait_for(
+                    lambda: self._arrivals or self._commands or self._load_ended or self.stopped, timeout
+                )
             return
+        started = time.monotonic()
         results = self.backend.step(batch, self._pages)
         now = time.monotonic()
+        scheduler.cost.observe(scheduler.cost.work_of(spans), now - started)
         for span, predictions in zip(spans, results, strict=True):
             self._take(span, predictions, now)
 
+    def _plan(self) -> list[Span]:
+        """Plans again after look-ups that end at once, so that they do not cost their requests a step."""
+        scheduler, deadline = self._scheduler, time.monotonic() + _LOOK_UP_SECONDS
+        while True:
+            earlier = set(scheduler.loading)
+            spans = scheduler.plan()
+            loads = [loading.load for request, loading in scheduler.loading.items() if request not in earlier]
+            if not (spans and loads and self._wait_for(loads, deadline)):
+                return spans
+
+    def _wait_for(self, loads: list[Load], deadline: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: all(load.ended for load in loads), deadline - time.monotonic())
+
     def _work(self, span: Span) -> Work:
-        choice = cast(Choice, span.request)
+        choice, stats = cast(Choice, span.request), self._stats
         if not choice.started:
-            choice.started = True
-            self._stats.queue_time.observe(time.monotonic() - choice.job.arrived_at)
-            self._stats.prompt_tokens += choice.prompt_tokens
-            self._stats.cached_tokens += choice.cached_tokens or 0
+            self._dequeue(choice)
+            assert choice.reuse
+            stats.queue_time.observe(time.monotonic() - choice.job.arrived_at)
+            stats.prompt_tokens += choice.prompt_tokens
+            for tier, count in choice.reuse.by_tier.items():
+                stats.cached_by_tier[tier] += count
+            if choice.reuse.miss:
+                stats.misses[choice.reuse.miss.reason] += 1
         tokens = choice.tokens[: choice.known]
         return Work(tokens, choice.page_table, span.start, span.length, span.outputs, choice.sampling)
+
+    def _dequeue(self, choice: Choice) -> None:
+        with self._changed:
+            self._queued[choice.terms.tenant] -= not choice.started
+        choice.started = True
 
     def _take(self, span: Span, predictions: list[Prediction], now: float) -> None:
         choice = cast(Choice, span.request)
@@ -161,6 +204,7 @@ class StepLoop:
     def _abort(self, job: Job, error: KvellError | None = None) -> None:
         for choice in job.choices:
             if choice in self._scheduler.running or choice in self._scheduler.waiting:
+                self._dequeue(choice)
                 self._scheduler.remove(choice)
                 self._stats.finished["abort"] += 1
         self._outbox.pop(job, None)

@@ -37,7 +37,7 @@ def flag_name(name: str) -> str:
 
 
 def _option(default: object, kind: str, help: str, **limits: object) -> Any:
-    """`kind` is N (a whole number, up to `most`), SIZE, PATH, or NAME (one of `choices`, if given)."""
+    """`kind` is N (a whole number, up to `most`), MS, SIZE, PATH, or NAME (one of `choices`, if given)."""
     return field(default=default, metadata={"kind": kind, "help": help, **limits})
 
 
@@ -51,10 +51,17 @@ class EngineOptions:
     isa: str = _option("auto", "NAME", "The build of the CPU kernels, such as avx2 or portable.")
     max_model_len: int | None = _option(None, "N", "Most tokens of prompt plus output. Default: the model's.")
     max_num_seqs: int = _option(64, "N", "Most requests that run at once.")
-    max_num_batched_tokens: int = _option(512, "N", "Most tokens in one step.")
-    max_waiting: int = _option(1024, "N", "Most requests that wait; further ones get 429.")
+    max_num_batched_tokens: int | None = _option(None, "N", "Most tokens in one step. Default: from the pause target.")
+    max_waiting: int = _option(1024, "N", "Most requests of one tenant that wait; further ones get 429.")
+    slo_ttft_ms: float | None = _option(None, "MS", "Default target for a request's first token.")
+    slo_tbt_ms: float = _option(250, "MS", "Default target for the longest pause in a stream.")
     kv_cache: Size | None = _option(None, "SIZE", "Size of the KV pool. Default: from free memory.")
-    cache_dir: str | PathLike[str] | None = _option(None, "PATH", "Kvell's folder. Nothing is stored there yet.")
+    host_cache: Size = _option("0", "SIZE", "Size of the cache in host memory; 0 turns it off.")
+    disk_cache: Size = _option("8GiB", "SIZE", "Size of the cache on disk; 0 turns it off.")
+    disk_write_budget: Size = _option("64GiB", "SIZE", "Most that the disk cache writes in a day.")
+    cache_dir: str | PathLike[str] | None = _option(
+        None, "PATH", "Where the disk cache is. Default: your cache folder."
+    )
     draft: str = _option("off", "NAME", "Speculative decoding.", choices=("off",))
 
     def __post_init__(self) -> None:
@@ -67,5 +74,9 @@ class EngineOptions:
             most = about.get("most", 2**30)
             if about["kind"] == "N" and not (type(value) is int and 1 <= value <= most):
                 raise OptionError(f"{flag} must be a whole number from 1 to {most}, not {value!r}.")
+            if about["kind"] == "MS" and not (type(value) in (int, float) and value > 0):
+                raise OptionError(f"{flag} must be a number of milliseconds above 0, not {value!r}.")
+            if about["kind"] == "PATH" and not (isinstance(value, str | PathLike) and "\0" not in str(value)):
+                raise OptionError(f"{flag} must be a path, not {value!r}.")
             if "choices" in about and value not in about["choices"]:
                 raise OptionError(f"{flag} must be one of {', '.join(about['choices'])}, not {value!r}.")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
+
+from kvell.cache.history import CacheMiss
 
 FinishReason = Literal["stop", "length"]
 
@@ -22,6 +24,8 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int  # prompt tokens that were not computed for this choice
+    cached_by_tier: Mapping[str, int] = field(hash=False)  # the same, by "device", "host", "disk" and "peer"
+    cache_miss: CacheMiss | None  # None if the cache had every page that could be reused
 
 
 @dataclass(slots=True)

@@ -1,12 +1,25 @@
-"""How large the KV pool and the context are."""
+"""How large the KV pool, the context and a step are."""
 
 from __future__ import annotations
 
-from kvell.backends.step import PAGE_TOKENS
+from kvell.backends.step import PAGE_TOKENS, Cost
 from kvell.engine.options import EngineOptions, format_size, parse_size
 from kvell.errors import OptionError
+from kvell.scheduler.budget import Limits
+from kvell.scheduler.cost import StepCost
 
 USUAL_SHARE, LARGEST_SHARE = 0.25, 0.8  # of free memory: by default, and when one full context needs more
+STEP_TOKENS = 512  # a longer step reads a prompt no faster, and keeps a new request waiting
+_FLOAT_WEIGHT = 3  # attention is float arithmetic, which takes about this many times as long as int8
+
+
+def step_limits(options: EngineOptions) -> Limits:
+    return Limits(options.max_num_seqs, options.max_num_batched_tokens or max(STEP_TOKENS, 2 * options.max_num_seqs))
+
+
+def step_cost(cost: Cost, quant: str) -> StepCost:
+    key_operations = cost.key_operations * (1 if quant == "none" else _FLOAT_WEIGHT)
+    return StepCost(key_operations / cost.body_operations, cost.head_operations / cost.body_operations)
 
 
 def context_wanted(options: EngineOptions, model_context: int) -> int:

@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple, get_args
+
+from kvell.cache.history import MissReason
+from kvell.cache.tier import TIER_NAMES
 
 LATENCY_BOUNDS = (0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)  # seconds
 
@@ -20,17 +25,27 @@ class Histogram:
         self.total += seconds
 
 
+class TierStats(NamedTuple):
+    name: str
+    used: int  # bytes
+    capacity: int
+    written: int = 0  # pages
+    skipped: int = 0
+
+
 @dataclass
 class Stats:
     """Requests are counted per choice."""
 
     page_tokens: int
     total_pages: int
+    tiers: Callable[[], list[TierStats]]
     held_pages: int = 0  # cached pages that no request holds count as free
     running: int = 0
     waiting: int = 0
     prompt_tokens: int = 0
-    cached_tokens: int = 0
+    cached_by_tier: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TIER_NAMES, 0))  # tokens
+    misses: dict[str, int] = field(default_factory=lambda: dict.fromkeys(get_args(MissReason), 0))  # requests
     generated_tokens: int = 0
     preemptions: int = 0
     finished: dict[str, int] = field(default_factory=lambda: {"stop": 0, "length": 0, "abort": 0})
@@ -39,3 +54,7 @@ class Stats:
     inter_token_latency: Histogram = field(default_factory=Histogram)
     time_per_output_token: Histogram = field(default_factory=Histogram)
     request_latency: Histogram = field(default_factory=Histogram)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(self.cached_by_tier.values())

@@ -16,11 +16,18 @@ from kvell.sampling.params import SamplingParams
 
 
 class _Stream:
-    def __init__(self, engine: Engine, prompts: Sequence[Sequence[int]], params: SamplingParams, bounded: bool) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        prompts: Sequence[Sequence[int]],
+        params: SamplingParams,
+        bounded: bool,
+        tenant: str | None = None,
+    ) -> None:
         self._engine = engine
         self._inbox: deque[list[Completion] | KvellError] = deque()
         self._unfinished = len(prompts) * params.n
-        self._job = engine.submit(prompts, params, self._receive, bounded)
+        self._job = engine.submit(prompts, params, self._receive, bounded, tenant)
 
     def close(self) -> None:
         """Cancels whatever has not finished."""
@@ -70,10 +77,15 @@ class Stream(_Stream):
 
 class AsyncStream(_Stream):
     def __init__(
-        self, engine: Engine, prompts: Sequence[Sequence[int]], params: SamplingParams, bounded: bool = True
+        self,
+        engine: Engine,
+        prompts: Sequence[Sequence[int]],
+        params: SamplingParams,
+        bounded: bool = True,
+        tenant: str | None = None,
     ) -> None:
         self._news, self._event_loop = asyncio.Event(), asyncio.get_running_loop()
-        super().__init__(engine, prompts, params, bounded)
+        super().__init__(engine, prompts, params, bounded, tenant)
 
     def __aiter__(self) -> Self:
         return self

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import mmap
 import random
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from kvell import _native
 from kvell.backends.step import PAGE_TOKENS
+from kvell.cache.disk.folder import Folder
 from kvell.engine.core import Engine
 from kvell.engine.options import EngineOptions
 from kvell.engine.outputs import Completion, TokenLogprob, join
@@ -21,6 +25,7 @@ from kvell.sampling.params import SamplingParams
 PROMPT_LENGTHS = (5, 31, 33, 64, 290)
 NEW_TOKENS = 40
 CONTEXT = 352
+_AMPLE = "1T"
 
 
 @dataclass(frozen=True)
@@ -39,20 +44,30 @@ def verify(model: str, options: EngineOptions) -> Iterator[Verdict]:
     """Each path is compared with running the requests one at a time, from an empty cache."""
 
     def start(**changes: Any) -> closing[Engine]:
-        return closing(Engine(model, replace(options, **changes)))
+        return closing(Engine(model, replace(options, **{"host_cache": 0, "disk_cache": 0, **changes})))
 
-    with start() as engine:
-        if engine.max_model_len < CONTEXT:
-            raise OptionError(f"Verifying needs a context of {CONTEXT} tokens; this one has {engine.max_model_len}.")
-        facts, trial = engine.describe(), _Trial(engine)
-        yield trial.compare("all requests in one batch", trial.run(engine, "batch"))
-        warm = trial.run(engine, "batch")
-        yield trial.compare("prefix cache hit", warm, any(each.usage and each.usage.cached_tokens for each in warm))
-        yield trial.score(engine)
+    # A folder of its own, since the user's would turn the reference run into a cache hit.
+    with TemporaryDirectory() as scratch:
+        on_disk = {"cache_dir": scratch, "disk_cache": _AMPLE, "disk_write_budget": _AMPLE}
+        with start(**on_disk) as engine:
+            if engine.max_model_len < CONTEXT:
+                raise OptionError(f"Verifying needs a context of {CONTEXT} tokens, not {engine.max_model_len}.")
+            facts, trial = engine.describe(), _Trial(engine)
+            yield trial.compare("all requests in one batch", trial.run(engine, "batch"))
+            yield trial.hit("cache hit: working pool", engine, "batch", "device")
+            yield trial.score(engine)
+        with start(**on_disk) as engine:
+            yield trial.hit("cache hit: disk, after a restart", engine, "batch", "disk")
+            _damage_pages(Folder(scratch))
+            results = trial.run(engine, "alone")
+            misses = [each.usage.cache_miss for each in results if each.usage and each.usage.cache_miss]
+            yield trial.compare("damaged pages on disk", results, any(miss.reason == "damaged" for miss in misses))
 
     small_pool = {"kv_cache": (CONTEXT // PAGE_TOKENS) * facts["page_bytes"], "max_model_len": CONTEXT}
-    with start(**small_pool, max_num_seqs=len(PROMPT_LENGTHS), max_num_batched_tokens=512) as engine:
+    with start(**small_pool, host_cache=_AMPLE, max_num_seqs=len(PROMPT_LENGTHS), max_num_batched_tokens=512) as engine:
         yield trial.compare("preemption and eviction", trial.run(engine, "small"), engine.stats.preemptions > 0)
+        engine.flush_cache()
+        yield trial.hit("cache hit: host memory, after eviction", engine, "small", "host")
 
     variants: dict[str, dict[str, Any]] = {"prompts in chunks of 37": {"max_num_batched_tokens": 37}}
     threads = 1 if facts["threads"] > 1 else 3
@@ -81,6 +96,10 @@ class _Trial:
     def compare(self, path: str, completions: list[Completion], exercised: bool = True) -> Verdict:
         return self._judge(path, [completion.logprobs for completion in completions], exercised)
 
+    def hit(self, path: str, engine: Engine, salt: str, tier: str) -> Verdict:
+        results = self.run(engine, salt)
+        return self.compare(path, results, any(each.usage and each.usage.cached_by_tier[tier] for each in results))
+
     def score(self, engine: Engine) -> Verdict:
         params = SamplingParams(max_tokens=0, prompt_logprobs=3, cache_salt="score")
         texts = [p + [entry.token_id for entry in out] for p, out in zip(self._prompts, self._wanted, strict=True)]
@@ -103,6 +122,13 @@ class _Trial:
             cache_salt=salt,
         )
         return Stream(engine, [self._prompts[i]], params)
+
+
+def _damage_pages(folder: Folder) -> None:
+    """Flips one bit in the middle of every page."""
+    for entry in (entry for space in folder.spaces() for entry in folder.entries(space) if not entry.partial):
+        with Path(entry.path).open("r+b") as file, mmap.mmap(file.fileno(), 0) as data:
+            data[len(data) // 2] ^= 0x40
 
 
 def _finish(stream: Stream) -> Completion:

@@ -43,10 +43,14 @@ class SamplingParams:
     logprobs: int | None = None  # report each output token's logprob, and this many likeliest tokens
     prompt_logprobs: int | None = None  # the same for the prompt's tokens
     cache_salt: str | None = None  # only requests with equal salts share cached pages
+    priority: int = 0  # lower goes first, among one tenant's requests
+    slo_ttft_ms: float | None = None  # target for the first token; None: the engine's
+    slo_tbt_ms: float | None = None  # target for the longest pause between tokens; None: the engine's
 
     def __post_init__(self) -> None:
         _check_integer("n", self.n, 1, MAX_CHOICES)
         _check_integer("min_tokens", self.min_tokens, 0)
+        _check_integer("priority", self.priority, -(2**63), 2**63 - 1)
         _check_number("presence_penalty", self.presence_penalty, -2, 2)
         _check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         for name, check, low, high in _OPTIONAL_RANGES:
@@ -97,6 +101,8 @@ _OPTIONAL_RANGES = (
     ("top_k", _check_integer, -1, math.inf),
     ("min_p", _check_number, 0, 1),
     ("repetition_penalty", _check_number, 0.01, 100),
+    ("slo_ttft_ms", _check_number, 0.001, math.inf),
+    ("slo_tbt_ms", _check_number, 0.001, math.inf),
     ("seed", _check_integer, -(2**63), 2**64 - 1),
     ("logprobs", _check_integer, 0, MAX_LOGPROBS),
     ("prompt_logprobs", _check_integer, 0, MAX_LOGPROBS),

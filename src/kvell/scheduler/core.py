@@ -2,106 +2,214 @@
 
 from __future__ import annotations
 
-from itertools import chain
+import itertools
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from kvell.cache.pool import PagePool
-from kvell.scheduler.request import Request, Span
+from kvell.cache import loader
+from kvell.cache.prefix import PrefixCache
+from kvell.cache.tier import TIER_NAMES
+from kvell.scheduler.budget import Budget, Limits
+from kvell.scheduler.cost import StepCost
+from kvell.scheduler.fairness import Shares, Turns
+from kvell.scheduler.request import Request, Reuse, Span
+
+LOAD_GRACE_SECONDS = 2.0  # a load is given up once it is this far behind what computing the pages would have taken
+
+
+@dataclass(frozen=True)
+class _Loading:
+    load: loader.Load
+    started: float
 
 
 class Scheduler:
     """Not thread-safe. A running request holds a page for each known token; a waiting one holds none."""
 
-    def __init__(self, pool: PagePool, page_tokens: int, max_running: int, step_tokens: int) -> None:
-        self.pool, self.page_tokens = pool, page_tokens
-        self.max_running, self.step_tokens = max_running, step_tokens
-        # Ordered sets, oldest first.
-        self.running: dict[Request, None] = {}
-        self.waiting: dict[Request, None] = {}
+    def __init__(
+        self,
+        cache: PrefixCache,
+        limits: Limits,
+        cost: StepCost | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.cache, self.limits, self.cost, self._clock = cache, limits, cost or StepCost(), clock
+        self._turns = Turns()
+        self.waiting = self._turns.waiting
+        self.running: dict[Request, None] = {}  # an ordered set, first started first
+        self.loading: dict[Request, _Loading] = {}  # running requests whose pages are on their way from a lower tier
         self.preemptions = 0
+        self._numbers = itertools.count()
 
     def add(self, request: Request) -> None:
-        assert len(request.page_table) <= self.pool.size, "it could never finish"
-        self.waiting[request] = None
+        assert len(request.page_table) <= self.cache.pool.size, "it could never finish"
+        request.number, terms = next(self._numbers), request.terms
+        request.rank = terms.priority, self._clock() + terms.first_token_seconds, request.number
+        self._turns.join(request)
 
     def remove(self, request: Request) -> None:
         """Ends a request in any state. Its full pages stay cached."""
-        self.waiting.pop(request, None)
-        self.running.pop(request, None)
-        self.pool.release(request.pages)
-        request.held = request.published = request.computed = 0
+        if request in self.running:
+            self._stop(request)
+        elif request not in self.waiting:
+            return
+        self._turns.leave(request)
 
     def plan(self) -> list[Span]:
+        """The next step. No position moves until `advance`, so a plan may be dropped for a newer one."""
+        self._collect_loads()
         preemptions = self.preemptions
         for request in list(self.running):
-            while request in self.running and not self._grow(request):
-                self._preempt(next(reversed(self.running)))
-        if self.preemptions == preemptions:
-            self._admit()
+            while request in self.running and not self.cache.grow(request, request.claim):
+                self._preempt(self._shares().pop_victim())
 
-        # Streams go first, so that a long prompt only ever takes what they leave.
-        spans, budget = [], self.step_tokens
-        for request in sorted(self.running, key=lambda request: request.known - request.computed > 1):
-            if length := min(request.known - request.computed, budget):
-                budget -= length
-                spans.append(Span(request, request.computed, length))
-        return spans
+        active = [request for request in self.running if not request.paused and request.computed < request.known]
+        budget = Budget(self.limits, self.cost, [request for request in active if request.streaming])
+        # Admitting right after a preemption would only cause the next.
+        self._plan_prompts(budget, [r for r in active if not r.streaming], admitting=self.preemptions == preemptions)
+        return [span for span in budget.spans() if span.request in self.running]
 
-    def commit(self, span: Span) -> None:
+    def advance(self, span: Span) -> None:
+        """Counts a span as computed, as it will be before any later one runs."""
         request = span.request
         request.computed = span.start + span.length
         request.next_output = max(request.next_output, request.computed)
-        for index in range(request.published, request.computed // self.page_tokens):
-            request.page_table[index] = self.pool.publish(int(request.page_table[index]), request.key(index))
-            request.published = index + 1
+        self._turns.charge(request, span.length)
+
+    def commit(self, span: Span) -> None:
+        """`advance` for a span that has been computed, whose full pages can therefore be shared."""
+        self.advance(span)
+        self.cache.publish(span.request, span.request.computed // self.cache.page_tokens)
 
     def audit(self) -> None:
-        assert not any(request.held for request in self.waiting)
-        self.pool.audit(chain.from_iterable(request.pages for request in self.running))
+        assert not any(request.held or request in self.running for request in self.waiting)
+        assert self.loading.keys() <= self.running.keys() and len(self.running) <= self.limits.running
+        self.cache.pool.audit(itertools.chain.from_iterable(request.pages for request in self.running))
 
-    def _grow(self, request: Request) -> bool:
-        while request.held * self.page_tokens < request.known:
-            if not self.pool.available:
-                return False
-            request.page_table[request.held] = self.pool.allocate()
-            request.held += 1
+    def _plan_prompts(self, budget: Budget, started: list[Request], admitting: bool) -> None:
+        """The prompt that started first gets half of each step, so it always advances and never blocks the rest."""
+        oldest = started[0] if started else None
+        if oldest:
+            budget.give(oldest, share=0.5)
+        admitting &= len(self.running) < self.limits.running or len(self._turns.tenants) > 1
+        closed = set() if admitting else set(self._turns.tenants)
+        for request in self._turns.order(started[1:], closed):
+            if oldest and request.terms.tenant == oldest.terms.tenant and request.rank[:2] > oldest.rank[:2]:
+                budget.give(oldest)
+            if budget.spent:
+                break
+            if request in self.waiting and request.terms.tenant not in closed and not self._follows_another(request):
+                if not self._may_load():
+                    closed.update(self._turns.tenants)
+                elif not self._admit(request):
+                    # It keeps its turn, against all but tenants that have less than its own.
+                    shares = self._shares()
+                    share = shares.of(request.terms.tenant)
+                    closed.update(tenant for tenant in self._turns.tenants if shares.of(tenant) >= share)
+            if request in self.running and not request.paused:
+                budget.give(request)
+        if oldest:
+            budget.give(oldest)
+
+    def _may_load(self) -> bool:
+        """Loading takes nothing from a step's budget, so it needs its own limit, or the whole queue would start."""
+        unsettled = sum(request.known - request.computed for request in self.loading)
+        return len(self.loading) < loader.THREADS or unsettled < self.limits.step_tokens
+
+    def _follows_another(self, request: Request) -> bool:
+        """Whether a running request is about to produce the first page that this one lacks."""
+        size = self.cache.page_tokens
+        if request.follows:
+            leader, depth = request.follows
+            if leader in self.running and leader.published <= depth:
+                return True
+        request.follows, limit = None, self._reusable(request)
+        depth = len(self.cache.match(request, limit))
+        for other in self.running if depth < limit else ():
+            coming = other.published <= depth < other.prompt_tokens // size
+            if coming and other.key(depth) == request.key(depth):
+                request.follows = other, depth
+                break
+        return request.follows is not None
+
+    def _reusable(self, request: Request) -> int:
+        # A position whose prediction is wanted must be computed, even if its KV is cached.
+        return request.next_output // self.cache.page_tokens
+
+    def _admit(self, request: Request) -> bool:
+        cache, limit = self.cache, self._reusable(request)
+        hits = cache.match(request, limit)
+        if not self._make_room(request, hits):
+            return False
+        self._turns.start(request)
+        self.running[request] = None
+        cache.attach(request, hits)
+        cache.grow(request, request.claim)
+        request.computed = len(hits) * cache.page_tokens
+        if load := cache.load(request, limit):
+            self.loading[request], request.paused = _Loading(load, self._clock()), True
+        else:
+            self._settle(request, [], damaged=False)
         return True
 
+    def _make_room(self, request: Request, hits: list[int]) -> bool:
+        """Preempts requests of tenants that are left with at least this one's share, if that is enough to fit it."""
+        pool, pages = self.cache.pool, -(-request.claim // self.cache.page_tokens)
+        victims: list[Request] = []
+        shares, released = None, Counter[int]()
+        while True:
+            staying = len(self.running) - len(victims)
+            freed = sum(count == pool.holders(page) for page, count in released.items())
+            needed = pages - sum(pool.holders(page) > released[page] for page in hits)
+            spare = 0 if request.pinned else staying  # a page for each to grow into, or it would soon be preempted
+            if staying < self.limits.running and needed + spare <= pool.available + freed:
+                break
+            if len(self._turns.tenants) == 1 or request.pinned:
+                return False
+            shares = shares or self._shares()
+            victim = shares.pop_victim()
+            if victim.pinned or shares.of(victim.terms.tenant) < shares.of(request.terms.tenant, 1, pages):
+                return False
+            victims.append(victim)
+            released.update(victim.pages)
+        for victim in victims:
+            self._preempt(victim)
+        return True
+
+    def _shares(self) -> Shares:
+        return Shares(self.running, self.limits.running, self.cache.pool.size)
+
+    def _collect_loads(self) -> None:
+        now = self._clock()
+        for request, loading in list(self.loading.items()):
+            load = loading.load
+            saved = self.cost.rate * self.cost.work(request.computed, len(load.tiers) * self.cache.page_tokens)
+            if load.ended or now - loading.started > LOAD_GRACE_SECONDS + saved:
+                load.end()
+                del self.loading[request]
+                request.paused = False
+                self._settle(request, load.tiers, load.damaged)
+
+    def _settle(self, request: Request, loaded: list[str], damaged: bool) -> None:
+        """Takes stock of what the cache had, once that is known."""
+        size, found = self.cache.page_tokens, request.published + len(loaded)
+        if request.reuse is None:
+            pages = Counter(["device"] * request.published + loaded)
+            miss = self.cache.review(request, found, self._reusable(request), damaged)
+            request.reuse = Reuse({tier: pages[tier] * size for tier in TIER_NAMES}, miss)
+        request.computed = found * size
+        self.cache.publish(request, found)
+
     def _preempt(self, request: Request) -> None:
-        self.remove(request)
-        self.waiting = {request: None} | self.waiting
+        self._stop(request)
+        self._turns.wait(request)
         self.preemptions += 1
 
-    def _admit(self) -> None:
-        """In order of arrival, while the step has room. A request that does not fit the pool keeps its turn."""
-        room = self.step_tokens - sum(request.known - request.computed for request in self.running)
-        if room <= 0 or len(self.running) >= self.max_running:
-            return
-        for request in list(self.waiting):
-            # A position whose prediction is wanted must be computed, even if its KV is cached.
-            reusable = request.next_output // self.page_tokens
-            hits = self.pool.match(map(request.key, range(reusable)))
-            if len(hits) < reusable and self._is_being_computed(request, len(hits)):
-                continue
-            needed = -(-request.known // self.page_tokens) - len(hits) + self.pool.count_idle(hits)
-            # A spare page for each running request, or the newcomer would soon be preempted.
-            if needed + len(self.running) > self.pool.available:
-                return
-            self._start(request, hits)
-            room -= request.known - request.computed
-            if room <= 0 or len(self.running) >= self.max_running:
-                return
-
-    def _is_being_computed(self, request: Request, page: int) -> bool:
-        key, end = request.key(page), (page + 1) * self.page_tokens
-        return any(other.computed < end <= other.known and other.key(page) == key for other in self.running)
-
-    def _start(self, request: Request, hits: list[int]) -> None:
-        del self.waiting[request]
-        self.running[request] = None
-        self.pool.hold(hits)
-        request.page_table[: len(hits)] = hits
-        request.held = request.published = len(hits)
-        request.computed = len(hits) * self.page_tokens
-        if request.cached_tokens is None:
-            request.cached_tokens = request.computed
-        self._grow(request)
+    def _stop(self, request: Request) -> None:
+        if loading := self.loading.pop(request, None):
+            loading.load.end()
+        del self.running[request]
+        self.cache.release(request)
+        request.computed, request.paused = 0, False

@@ -2,45 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
+from kvell.cache.chain import Chain
+from kvell.cache.history import CacheMiss
+from kvell.cache.keys import Key
 
-from kvell.cache.keys import Key, page_key
+
+@dataclass(frozen=True)
+class Terms:
+    """Whose a request is, and how it wants to be served."""
+
+    tenant: Hashable = None
+    priority: int = 0  # lower goes first
+    first_token_seconds: float = math.inf
+    pause_seconds: float = math.inf  # the longest wait between two tokens
 
 
-class Request:
-    def __init__(self, prompt: Sequence[int], capacity: int, root: Key, page_tokens: int, score_prompt: bool = False):
-        """`capacity` is the most tokens, prompt included, that the sequence can reach."""
-        self.tokens = np.zeros(capacity, np.int32)
-        self.tokens[: len(prompt)] = prompt
-        self.prompt_tokens = self.known = len(prompt)
-        self.computed = 0  # positions below this have KV
-        self.next_output = 0 if score_prompt else len(prompt) - 1  # the first position whose prediction is wanted
-        self.cached_tokens: int | None = None  # prompt tokens found in the cache at the first admission
+class Reuse(NamedTuple):
+    """What the cache had of a prompt."""
 
-        self.page_table = np.zeros(-(-capacity // page_tokens), np.int32)
-        self.held = 0  # entries of page_table that are held
-        self.published = 0  # entries that have been offered to the cache
-        self._page_tokens = page_tokens
-        self._chain = [root]
+    by_tier: dict[str, int]  # tokens
+    miss: CacheMiss | None
 
     @property
-    def pages(self) -> list[int]:
-        pages: list[int] = self.page_table[: self.held].tolist()
-        return pages
+    def tokens(self) -> int:
+        return sum(self.by_tier.values())
+
+
+class Request(Chain):
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        capacity: int,
+        root: Key,
+        page_tokens: int,
+        terms: Terms | None = None,
+        score_prompt: bool = False,
+        pinned: bool = False,
+    ) -> None:
+        """A `pinned` request takes pages for its whole capacity as it starts, and is never preempted."""
+        super().__init__(capacity, root, page_tokens)
+        self.tokens[: len(prompt)] = prompt
+        self.terms, self.pinned = terms or Terms(), pinned
+        self.prompt_tokens = self.known = len(prompt)
+        self.computed = 0  # positions below this have KV, or will have before any later span runs
+        self.next_output = 0 if score_prompt else len(prompt) - 1  # the first position whose prediction is wanted
+        self.paused = False  # it keeps its pages, and gets no spans
+        self.reuse: Reuse | None = None  # set before its first span
+
+        self.number = 0  # in order of arrival
+        self.rank = (0, math.inf, 0)  # among its tenant's requests: priority, deadline, number
+        self.follows: tuple[Request, int] | None = None  # another request, computing the page of ours at that depth
+
+    @property
+    def streaming(self) -> bool:
+        """Whether its next token needs just one more position."""
+        return self.known > self.prompt_tokens and self.known - self.computed == 1
+
+    @property
+    def claim(self) -> int:
+        """The tokens that it needs pages for."""
+        return len(self.tokens) if self.pinned else self.known
 
     def append(self, token: int) -> None:
         self.tokens[self.known] = token
         self.known += 1
-
-    def key(self, page: int) -> Key:
-        """The key of a page whose tokens are all known."""
-        size = self._page_tokens
-        for index in range(len(self._chain) - 1, page + 1):
-            self._chain.append(page_key(self._chain[-1], self.tokens[index * size : (index + 1) * size]))
-        return self._chain[page + 1]
 
 
 class Span(NamedTuple):

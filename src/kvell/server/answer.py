@@ -5,14 +5,17 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import asdict
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from kvell.cache.tier import TIER_NAMES
 from kvell.engine.core import Engine
 from kvell.engine.outputs import Completion, Usage, join
 from kvell.engine.streams import AsyncStream
 from kvell.errors import KvellError
+from kvell.server.auth import tenant_of
 from kvell.server.generation import Generation
 from kvell.server.wire import Json, describe_error, dump, event
 
@@ -36,7 +39,9 @@ class Answer(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self._generation
         # The engine refuses a request here, while an error status can still be sent.
-        with closing(AsyncStream(self._engine, generation.prompts, generation.params)) as stream:
+        with closing(
+            AsyncStream(self._engine, generation.prompts, generation.params, tenant=tenant_of(scope))
+        ) as stream:
             deliver = self._send_events if generation.stream else self._send_whole
             delivery = asyncio.create_task(deliver(stream, send))
             disconnect = asyncio.create_task(_wait_for_disconnect(receive))
@@ -102,17 +107,19 @@ class Answer(Response):
         n, prompts = self._generation.params.n, self._generation.prompts
         prompt_tokens = sum(map(len, prompts))
         completion_tokens = sum(usage.completion_tokens for usage in self._usages.values())
-        cached = sum(
-            min(self._usages[number * n + choice].cached_tokens for choice in range(n))
+        firsts = [
+            min((self._usages[number * n + choice] for choice in range(n)), key=lambda usage: usage.cached_tokens)
             for number in range(len(prompts))
-        )
+        ]
+        miss = next((usage.cache_miss for usage in firsts if usage.cache_miss), None)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {
-                "cached_tokens": cached,
-                "cached_by_tier": {"device": cached, "host": 0, "disk": 0, "peer": 0},
+                "cached_tokens": sum(usage.cached_tokens for usage in firsts),
+                "cached_by_tier": {tier: sum(usage.cached_by_tier[tier] for usage in firsts) for tier in TIER_NAMES},
+                "cache_miss": miss and asdict(miss),
             },
         }
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -17,6 +18,7 @@ from kvell.engine.core import Engine
 from kvell.errors import EngineStoppedError, KvellError
 from kvell.server import chat, completions, tokens
 from kvell.server.answer import Answer
+from kvell.server.auth import RequireKey, tenant_of
 from kvell.server.body import parse_body, read_body
 from kvell.server.generation import Generation
 from kvell.server.schemas import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
@@ -25,7 +27,7 @@ from kvell.server.wire import Json, UnknownModelError, answer_error, json_respon
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
-def create_app(engine: Engine, served_model_name: str) -> Starlette:
+def create_app(engine: Engine, served_model_name: str, api_keys: Sequence[str] = ()) -> Starlette:
     """An ASGI application over `engine`, which the caller goes on owning and must close."""
     service = _Service(engine, served_model_name)
     routes = [
@@ -44,7 +46,8 @@ def create_app(engine: Engine, served_model_name: str) -> Starlette:
     ]
     # Starlette logs the traceback of an error that only the handler for Exception takes.
     handlers = {KvellError: answer_error, HTTPException: answer_error, Exception: answer_error}
-    return Starlette(routes=routes, exception_handlers=handlers)
+    middleware = [Middleware(RequireKey, keys=api_keys)] if api_keys else []
+    return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
 
 class _Service:
@@ -89,7 +92,7 @@ class _Service:
         return json_response({"model": engine.name, "served_model_name": self._name, **sizes, **engine.describe()})
 
     async def reset_prefix_cache(self, request: Request) -> Response:
-        await asyncio.to_thread(self._engine.reset_prefix_cache)
+        await asyncio.to_thread(self._engine.reset_prefix_cache, tenant_of(request.scope))
         return json_response({"success": True})
 
     def _check_model(self, name: str) -> str:

@@ -27,6 +27,7 @@ class _StatsCollector(Collector):
         yield from self._gauges()
         yield from self._counters()
         yield from self._histograms()
+        yield from self._cache()
 
     def _gauges(self) -> Iterator[Metric]:
         stats = self._stats
@@ -77,4 +78,20 @@ class _StatsCollector(Collector):
             family = HistogramMetricFamily(f"vllm:{name}_seconds", meaning, labels=list(self._labels))
             buckets = list(zip(_BUCKET_NAMES, accumulate(histogram.counts), strict=True))
             family.add_metric(list(self._labels.values()), buckets, histogram.total)
+            yield family
+
+    def _cache(self) -> Iterator[Metric]:
+        stats, tiers = self._stats, self._stats.tiers()
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        for kind, name, meaning, label, values in (
+            (gauge, "used_bytes", "What a tier holds.", "tier", {tier.name: tier.used for tier in tiers}),
+            (gauge, "capacity_bytes", "What a tier may hold.", "tier", {tier.name: tier.capacity for tier in tiers}),
+            (counter, "hit_tokens", "Prompt tokens found in a tier.", "tier", stats.cached_by_tier),
+            (counter, "written_pages", "Pages that a tier took.", "tier", {t.name: t.written for t in tiers[1:]}),
+            (counter, "skipped_pages", "Pages that it did not.", "tier", {t.name: t.skipped for t in tiers[1:]}),
+            (counter, "misses", "Choices that had to compute a full page of their prompt.", "reason", stats.misses),
+        ):
+            family = kind(f"kvell:cache_{name}", meaning, labels=[*self._labels, label])
+            for label_value, value in values.items():
+                family.add_metric([*self._labels.values(), label_value], value)
             yield family

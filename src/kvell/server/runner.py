@@ -6,7 +6,7 @@ import asyncio
 import gc
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import uvicorn
@@ -19,10 +19,10 @@ _DRAIN_SECONDS = 2  # for clients to read the ends of their answers at shutdown
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none reuses one as it closes
 
 
-def serve(engine: Engine, listener: socket.socket, served_model_name: str) -> None:
+def serve(engine: Engine, listener: socket.socket, served_model_name: str, api_keys: Sequence[str] = ()) -> None:
     """Answer on a bound socket until SIGTERM or SIGINT, then close the engine and return. Call on the main thread."""
     config = uvicorn.Config(
-        create_app(engine, served_model_name),
+        create_app(engine, served_model_name, api_keys),
         http="httptools",
         ws="none",
         lifespan="off",

@@ -84,6 +84,9 @@ class SamplingFields(Fields):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     cache_salt: str | None = None
+    priority: Integer = 0
+    slo_ttft_ms: Milliseconds | None = None
+    slo_tbt_ms: Milliseconds | None = None
 
 
 class GenerationBody(Body, SamplingFields):
@@ -97,9 +100,6 @@ class GenerationBody(Body, SamplingFields):
     response_format: ResponseFormat | None = None
 
     # Checked, and without effect.
-    priority: Integer = 0
-    slo_ttft_ms: Milliseconds | None = None
-    slo_tbt_ms: Milliseconds | None = None
     kv_transfer_params: dict[str, Any] | None = None
 
     allowed_token_ids: Unsupported = None

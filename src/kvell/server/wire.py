@@ -18,11 +18,16 @@ class UnknownModelError(RequestError):
     """The request names a model that is not served here."""
 
 
+class UnauthorizedError(RequestError):
+    """The request has no valid API key."""
+
+
 class BodyTooLargeError(RequestError):
     """The request was refused before it was parsed."""
 
 
 _STATUS_AND_CODE: dict[type[Exception], tuple[int, str | None]] = {  # subclasses first
+    UnauthorizedError: (401, "invalid_api_key"),
     UnknownModelError: (404, "model_not_found"),
     BodyTooLargeError: (413, "request_too_large"),
     RequestError: (400, None),
@@ -68,6 +73,8 @@ async def answer_error(request: Request, error: Exception) -> Response:
     response = json_response(body, status)
     if status == 429:
         response.headers["retry-after"] = "1"
+    if status == 401:
+        response.headers["www-authenticate"] = "Bearer"
     return response
 
 

@@ -1,0 +1,38 @@
+"""One sequence, as the cache sees it: its tokens, their keys, and the pages that it holds."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from kvell.cache.keys import Key, Label, page_key
+
+
+class Chain:
+    def __init__(self, capacity: int, root: Key, page_tokens: int) -> None:
+        """`capacity` is the most tokens that the sequence can reach."""
+        self.tokens = np.zeros(capacity, np.int32)
+        self.page_table = np.zeros(-(-capacity // page_tokens), np.int32)
+        self.held = 0  # entries of page_table that are held
+        self.published = 0  # entries that have been offered to the cache
+        self.recurring = 0  # leading pages that are likely to be asked for again
+        self.pinned = False  # an entry of page_table, once set, must not change
+        self.stamp = 0  # when it took its pages
+        self._page_tokens = page_tokens
+        self._keys = [root]
+
+    @property
+    def pages(self) -> list[int]:
+        pages: list[int] = self.page_table[: self.held].tolist()
+        return pages
+
+    def key(self, depth: int) -> Key:
+        """The key of a page whose tokens are all known."""
+        for earlier in range(len(self._keys) - 1, depth + 1):
+            self._keys.append(page_key(self._keys[-1], self._page_bytes(earlier)))
+        return self._keys[depth + 1]
+
+    def label(self, depth: int) -> Label:
+        return Label(self.key(depth), self._keys[depth], depth, self._page_bytes(depth))
+
+    def _page_bytes(self, depth: int) -> bytes:
+        return self.tokens[depth * self._page_tokens : (depth + 1) * self._page_tokens].tobytes()

@@ -1,0 +1,56 @@
+"""What the cache needs from the pool's memory, and from a tier below the pool."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvell.cache.eviction import Stamp
+from kvell.cache.keys import Key, Label, Space
+
+Bytes = NDArray[np.uint8]  # [page_bytes]
+
+TIER_NAMES = ("device", "host", "disk", "peer")  # fastest first
+
+
+class DamagedPageError(Exception):
+    """A tier has something under a key, but not a page that it can vouch for."""
+
+
+class PageMemory(Protocol):
+    """The working pool's bytes. An array [pages, page_bytes] is one."""
+
+    def __getitem__(self, page: int, /) -> Bytes:
+        """May be a view."""
+
+    def __setitem__(self, page: int, data: Bytes, /) -> None: ...
+
+
+class Source(Protocol):
+    """Somewhere to load pages from. It may block, and is used by several threads."""
+
+    @property
+    def name(self) -> str: ...
+
+    def fetch(self, keys: Sequence[Key]) -> Iterator[Bytes]:
+        """The pages of the leading keys, each valid until the next is taken. May raise `DamagedPageError`."""
+
+
+class Tier(Source, Protocol):
+    """A source that also keeps pages. One thread at a time calls the methods below."""
+
+    capacity: int  # bytes
+
+    @property
+    def used(self) -> int: ...
+
+    def touch(self, key: Key, stamp: Stamp) -> bool:
+        """Raises a page's stamp. False if the page is not here."""
+
+    def store(self, label: Label, stamp: Stamp, data: Bytes) -> bool:
+        """Takes over `data`, evicting only pages with lower stamps. False if the page was not kept."""
+
+    def forget(self, space: Space) -> None: ...

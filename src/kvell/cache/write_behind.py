@@ -1,0 +1,128 @@
+"""Copies the pool's full pages to one tier, on a thread of its own."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from kvell.cache.eviction import Stamp
+from kvell.cache.keys import Key, Label, Space, space_of
+from kvell.cache.tier import Bytes, PageMemory, Tier
+
+logger = logging.getLogger("kvell")
+
+RESCUE_BYTES = 256 << 20  # for pages that leave the pool before the tier has taken them; more are dropped
+STALL_SECONDS = 10  # a flush gives up on a tier that takes no page for this long
+
+
+@dataclass(slots=True)
+class Offer:
+    label: Label
+    stamp: Stamp
+    page: int
+    rescued: Bytes | None = None  # the page's bytes, once it has left the pool
+
+
+class WriteBehind:
+    """The queue names pages of the pool and holds none, so a slow tier never takes room from requests."""
+
+    def __init__(self, tier: Tier, memory: PageMemory) -> None:
+        self.tier, self.name, self._memory = tier, tier.name, memory
+        self.written = self.skipped = 0  # pages
+        self._changed = threading.Condition()  # guards the three fields below
+        self._queue: OrderedDict[Key, Offer] = OrderedDict()  # the first stays until it is written
+        self._rescued_bytes = 0
+        self._closed = False
+        self._writing = threading.Lock()  # held while the tier is changed
+        threading.Thread(target=self._run, name=f"kvell-{tier.name}-writer", daemon=True).start()
+
+    def offer(self, offers: Iterable[tuple[Label, Stamp, int]]) -> None:
+        """Has the tier keep these pool pages, or raise their stamps if it has them."""
+        with self._changed:
+            for label, stamp, page in offers:
+                queued = self._queue.setdefault(label.key, Offer(label, stamp, page))
+                queued.stamp = max(queued.stamp, stamp)
+            self._changed.notify_all()
+
+    def rescue(self, key: Key) -> None:
+        """Must be called before the pool reuses the page of a key."""
+        with self._changed:
+            offer = self._queue.get(key)
+            if offer is None or offer.rescued is not None:
+                return
+            if self._rescued_bytes < RESCUE_BYTES:
+                offer.rescued = self._memory[offer.page].copy()
+                self._rescued_bytes += offer.rescued.nbytes
+            else:
+                self._dequeue(offer)
+                self.skipped += 1
+
+    def fetch(self, keys: Sequence[Key]) -> Iterator[Bytes]:
+        for done, key in enumerate(keys):
+            offer = self._queue.get(key)
+            if offer is None or offer.rescued is None:
+                yield from self.tier.fetch(keys[done:])
+                return
+            yield offer.rescued
+
+    def forget(self, space: Space) -> None:
+        with self._changed:
+            for offer in [offer for key, offer in self._queue.items() if space_of(key) == space]:
+                self._dequeue(offer)
+        with self._writing:
+            self.tier.forget(space)
+
+    def flush(self, deadline: float) -> None:
+        """Waits for the queue to empty, until `deadline` on the monotonic clock."""
+        with self._changed:
+            while self._queue and self._changed.wait(min(STALL_SECONDS, deadline - time.monotonic())):
+                pass
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._queue.clear()
+            del self._memory
+            self._changed.notify_all()
+
+    def _dequeue(self, offer: Offer) -> None:
+        if self._queue.get(offer.label.key) is offer:
+            del self._queue[offer.label.key]
+            self._rescued_bytes -= 0 if offer.rescued is None else offer.rescued.nbytes
+            self._changed.notify_all()
+
+    def _run(self) -> None:
+        failed = False
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue or self._closed)
+                if self._closed:
+                    return
+                offer = next(iter(self._queue.values()))
+                stamp = offer.stamp
+            try:
+                with self._writing:
+                    self._write(offer, stamp)
+            except Exception:  # the cache is never required
+                if not failed:
+                    logger.exception("The %s cache could not take a page", self.name)
+                failed = True
+            with self._changed:
+                if offer.stamp == stamp:  # else it was offered again meanwhile
+                    self._dequeue(offer)
+
+    def _write(self, offer: Offer, stamp: Stamp) -> None:
+        if self.tier.touch(offer.label.key, stamp):
+            return
+        with self._changed:
+            if self._queue.get(offer.label.key) is not offer:
+                return
+            data = self._memory[offer.page].copy() if offer.rescued is None else offer.rescued
+        if self.tier.store(offer.label, stamp, data):
+            self.written += 1
+        else:
+            self.skipped += 1

@@ -1,0 +1,91 @@
+"""`kvell cache`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvell.engine.options import format_size
+from kvell.errors import OptionError
+
+if TYPE_CHECKING:
+    from kvell.cache.disk.folder import Folder
+
+app = typer.Typer(no_args_is_help=True, help="Inspect, check or empty the disk cache.")
+
+CacheDir = Annotated[
+    str | None, typer.Option(envvar="KVELL_CACHE_DIR", metavar="PATH", help="Default: your cache folder.")
+]
+
+
+@app.command()
+def ls(cache_dir: CacheDir = None) -> None:
+    """List what is stored, a row for each model, quantisation and tenant."""
+    from kvell.cache.disk.upkeep import summarise
+
+    with _open(cache_dir) as folder:
+        rows = sorted(summarise(folder), key=lambda row: -row.last_used)
+        if rows:
+            print(f"{'SPACE':<18}{'PAGES':>7}{'SIZE':>11}  {'LAST USED':<18}{'QUANT':<7}MODEL")
+        for row in rows:
+            used = time.strftime("%Y-%m-%d %H:%M", time.localtime(row.last_used))
+            quant, model = (_printable(row.about.get(name, "?")) for name in ("quant", "model"))
+            print(f"{row.space.hex():<18}{row.pages:>7}{format_size(row.size):>11}  {used:<18}{quant:<7}{model}")
+        pages, size = sum(row.pages for row in rows), format_size(sum(row.size for row in rows))
+        written = format_size(folder.read_ledger().written)
+        print(f"{pages} pages, {size}, in {folder.cache_dir}; {written} written today")
+
+
+@app.command()
+def verify(
+    cache_dir: CacheDir = None,
+    repair: Annotated[bool, typer.Option("--repair", help="Remove the damaged pages.")] = False,
+) -> None:
+    """Check every page against its checksum. Exits with 1 if damaged ones remain."""
+    from kvell.cache.disk.upkeep import check
+
+    sound = damaged = 0
+    with _open(cache_dir) as folder:
+        for finding in check(folder):
+            if finding.fault is None:
+                sound += 1
+                continue
+            print(f"{finding.path}: {finding.fault}")
+            damaged += not finding.newer
+            if repair and not finding.newer:
+                finding.path.unlink(missing_ok=True)
+    advice = "" if not damaged else " and removed" if repair else ". They count as misses; --repair removes them"
+    print(f"{sound} pages sound, {damaged} damaged{advice}")
+    raise typer.Exit(int(bool(damaged) and not repair))
+
+
+@app.command()
+def clear(cache_dir: CacheDir = None) -> None:
+    """Remove every stored page. Running servers carry on."""
+    with _open(cache_dir) as folder:
+        removed = [folder.remove_space(space) for space in folder.spaces()]
+        pages, size = sum(pages for pages, _ in removed), sum(size for _, size in removed)
+        print(f"Removed {pages} pages, {format_size(size)}, from {folder.cache_dir}")
+
+
+@contextmanager
+def _open(cache_dir: str | None) -> Iterator[Folder]:
+    from kvell.cache.disk.folder import Folder
+
+    folder = Folder(cache_dir)
+    try:
+        yield folder
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise OptionError(
+            f"Cannot use {error.filename or folder.cache_dir}: {error.strerror}. Check --cache-dir."
+        ) from None
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else ascii(text)
