@@ -128,10 +128,12 @@ void Decoder::check(const Span& span, const Pool& pool) const {
           "a stop or biased token is outside the vocabulary");
 }
 
-std::vector<Prediction> Decoder::step(std::span<const Span> spans, const Pool& pool) {
+std::vector<Prediction> Decoder::step(std::span<const Span> spans, const Pool& pool, std::span<float> logits) {
   require(head_ && layers_, "the model needs a head and an attention layer");
   require(pool.page_elements == layers_ * layer_elements(), "the pool's pages do not fit the model");
-  for (const Span& span : spans) check(span, pool);
+  size_t outputs = 0;
+  for (const Span& span : spans) check(span, pool), outputs += span.outputs;
+  require(logits.empty() || logits.size() == outputs * head_->outputs(), "the logits do not fit the spans");
 
   profile_.start();
   Rows hidden = begin(spans);
@@ -147,7 +149,7 @@ std::vector<Prediction> Decoder::step(std::span<const Span> spans, const Pool& p
     block.out.multiply(cpu_, wide, hidden, prepared_);
     profile_.ran(block.layer >= 0 ? Profile::output : Profile::down);
   }
-  return predict(hidden);
+  return predict(hidden, logits);
 }
 
 Rows Decoder::begin(std::span<const Span> spans) {
@@ -232,13 +234,14 @@ void Decoder::keep_output_rows(std::initializer_list<Rows*> buffers) {
   for (Rows* rows : buffers) rows->count = kept;
 }
 
-std::vector<Prediction> Decoder::predict(Rows hidden) {
+std::vector<Prediction> Decoder::predict(Rows hidden, std::span<float> copy) {
   std::vector<Prediction> predictions(hidden.count);
   for (size_t first = 0; first < hidden.count; first += kLogitRows) {
     const Rows logits = rows_in(logits_, std::min(kLogitRows, hidden.count - first), head_->outputs());
     head_->multiply(cpu_, {hidden[first], logits.count, hidden.stride}, logits, prepared_);
     profile_.ran(Profile::head);
     cpu_.pool.run(logits.count, [&](size_t row, int thread) {
+      if (!copy.empty()) std::copy_n(logits[row], head_->outputs(), &copy[(first + row) * head_->outputs()]);
       const auto [span, position] = tokens_[first + row];
       predictions[first + row] =
           samplers_[thread].predict(logits[row], *span->sampling, span->tokens.data(), position + 1);

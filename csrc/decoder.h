@@ -38,7 +38,8 @@ class Decoder {
   void set_head(Norm norm, const Weights& head);
 
   // One prediction per output row, in order. Throws, before writing anything, if an index is out of range.
-  std::vector<Prediction> step(std::span<const Span> spans, const Pool& pool);
+  // Unless it is empty, `logits` [output rows][vocabulary] gets the rows' logits too.
+  std::vector<Prediction> step(std::span<const Span> spans, const Pool& pool, std::span<float> logits = {});
 
   Cpu& cpu() const { return cpu_; }
   const Profile& profile() const { return profile_; }
@@ -71,7 +72,7 @@ class Decoder {
   void prepare_angles();
   Rows attend(int layer, Rows qkv, std::span<const Span> spans, const Pool& pool);
   void keep_output_rows(std::initializer_list<Rows*> buffers);
-  std::vector<Prediction> predict(Rows hidden);
+  std::vector<Prediction> predict(Rows hidden, std::span<float> copy);
   static Rows rows_in(Scratch<float>& scratch, size_t count, size_t width);
 
   Cpu& cpu_;

@@ -7,6 +7,7 @@
 
 #include "bindings.h"
 #include "decoder.h"
+#include "repeat.h"
 
 namespace kvell {
 namespace {
@@ -15,6 +16,7 @@ template <class T>
 using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using AnyMatrix = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using PoolArray = nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using LogitArray = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using LinearArgument = std::pair<AnyMatrix, std::optional<Vector<float>>>;
 using NormArgument = std::pair<Vector<float>, float>;
 using SpanArgument = std::tuple<Vector<int32_t>, Vector<int32_t>, int, int, int, nb::handle>;
@@ -46,13 +48,16 @@ auto without_gil(Cpu& cpu, Work work) {
   return work();
 }
 
-nb::list step(Decoder& decoder, const std::vector<SpanArgument>& arguments, const PoolArray& pages) {
+nb::list step(Decoder& decoder, const std::vector<SpanArgument>& arguments, const PoolArray& pages,
+              const std::optional<LogitArray>& logits) {
   std::vector<Span> spans;
   for (const auto& [tokens, table, start, count, outputs, sampling] : arguments) {
     spans.push_back({view(tokens), view(table), start, count, outputs, nb::cast<const Sampling*>(sampling)});
   }
   const Pool pool{reinterpret_cast<Half*>(pages.data()), pages.shape(0), pages.shape(1) / sizeof(Half)};
-  const std::vector<Prediction> predictions = without_gil(decoder.cpu(), [&] { return decoder.step(spans, pool); });
+  const std::span<float> rows = logits ? std::span(logits->data(), logits->size()) : std::span<float>();
+  const std::vector<Prediction> predictions =
+      without_gil(decoder.cpu(), [&] { return decoder.step(spans, pool, rows); });
 
   nb::list by_span;
   const Prediction* next = predictions.data();
@@ -78,6 +83,11 @@ nb::dict op_seconds(Decoder& decoder) {
 void bind_decoder(nb::module_& module) {
   using namespace nb::literals;
   using Linear = const LinearArgument&;
+
+  module.def("find_repeat", [](const Vector<int32_t>& tokens, size_t count, size_t longest) {
+    const Repeat repeat = find_repeat(view(tokens).first(std::min(count, tokens.size())), longest);
+    return std::pair(repeat.end, repeat.length);
+  });
 
   nb::class_<Sampling>(module, "Sampling")
       .def(nb::init<uint64_t, int, float, float, float, int, float, float, float, std::vector<TokenValue>, int,
@@ -110,7 +120,7 @@ void bind_decoder(nb::module_& module) {
            })
       .def("set_head", [](Decoder& self, const NormArgument& n,
                           Linear head) { without_gil(self.cpu(), [&] { self.set_head(norm(n), weights(head)); }); })
-      .def("step", step)
+      .def("step", step, "spans"_a, "pool"_a, "logits"_a.noconvert() = nb::none())
       .def("op_seconds", op_seconds)
       .def_prop_ro("weight_bytes", &Decoder::weight_bytes);
 }

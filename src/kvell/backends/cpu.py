@@ -48,6 +48,7 @@ class CpuBackend:
             )
         self.cpu = _native.Cpu(runnable[0] if instruction_set == "auto" else instruction_set, threads or usable_cores())
         self.layout = PageLayout(program.layers, program.kv_heads, program.head_dim)
+        self.vocab_size = program.vocab_size
         packer = _Packer(self.cpu, quant)
         self._decoder = packer.pack(program, progress or (lambda done, total: None))
         self.fingerprint = packer.fingerprint.hexdigest()
@@ -59,9 +60,15 @@ class CpuBackend:
         """A pool [count, page_bytes] that takes memory only as its pages are written."""
         return _native.reserve(count * self.layout.page_bytes).reshape(count, -1)
 
-    def step(self, batch: Sequence[Work], pool: NDArray[np.uint8]) -> list[list[Prediction]]:
-        """Writes each span's KV to its pages, and returns its predictions."""
-        return self._decoder.step([(*work[:5], self._native_sampling(work.sampling)) for work in batch], pool)
+    def step(
+        self, batch: Sequence[Work], pool: NDArray[np.uint8], logits: Floats | None = None
+    ) -> list[list[Prediction]]:
+        """Writes each span's KV to its pages, and returns its predictions. `logits` is [predictions, vocabulary].
+
+        Calls from several threads take turns.
+        """
+        spans = [(*work[:5], self._native_sampling(work.sampling)) for work in batch]
+        return self._decoder.step(spans, pool, logits)
 
     def _native_sampling(self, sampling: Sampling) -> _native.Sampling:
         if (native := self._samplings.get(sampling)) is None:
@@ -89,7 +96,7 @@ class _Packer:
             else:
                 decoder.add_gated_mlp(norm, *map(self._linear, (block.gate, block.up, block.down)))
         # The head comes after the last KV, so it is no part of the fingerprint.
-        head = _as_native(program.head.weight.read()), program.head.bias
+        head = program.head.weight.read(), program.head.bias
         decoder.set_head((program.norm.weight, program.norm.eps), head)
         progress(total, total)
         return decoder
@@ -100,7 +107,7 @@ class _Packer:
 
     def _matrix(self, weight: Weight) -> NDArray[Any]:
         self.fingerprint.add_array(array := weight.read())
-        return _as_native(array)
+        return array
 
     def _linear(self, linear: Linear) -> tuple[NDArray[Any], Floats | None]:
         return self._matrix(linear.weight), None if linear.bias is None else self._floats(linear.bias)
@@ -108,7 +115,3 @@ class _Packer:
     def _norm(self, norm: Norm) -> tuple[Floats, float]:
         self.fingerprint.add(float(norm.eps))
         return self._floats(norm.weight), norm.eps
-
-
-def _as_native(array: NDArray[Any]) -> NDArray[Any]:
-    return array.view(np.uint16) if array.dtype.name == "bfloat16" else array

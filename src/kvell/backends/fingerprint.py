@@ -19,7 +19,7 @@ class Fingerprint:
         self._hash.update(ascii(values).encode())
 
     def add_array(self, array: NDArray[Any]) -> None:
-        self.add(array.dtype.name, *array.shape)
+        self.add("bfloat16" if array.dtype == np.uint16 else array.dtype.name, *array.shape)
         self._hash.update(np.ascontiguousarray(array).view(np.uint8).data.cast("B"))
 
     def hexdigest(self) -> str:

@@ -18,7 +18,7 @@ class Weight(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
     def read(self) -> NDArray[Any]:
-        """C-contiguous float32, float16 or bfloat16. Dropping the array gives its memory back."""
+        """C-contiguous float32, float16, or bfloat16 as uint16. Dropping the array gives its memory back."""
 
 
 @dataclass(frozen=True)

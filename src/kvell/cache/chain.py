@@ -18,7 +18,7 @@ class Chain:
         self.pinned = False  # an entry of page_table, once set, must not change
         self.stamp = 0  # when it took its pages
         self._page_tokens = page_tokens
-        self._keys = [root]
+        self.root, self._keys = root, [root]
 
     @property
     def pages(self) -> list[int]:

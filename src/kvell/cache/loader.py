@@ -61,15 +61,18 @@ class Loader:
     def __init__(self, sources: Sequence[Source], on_end: Callable[[], None]) -> None:
         self._sources, self._on_end = sources, on_end
         self._queue: SimpleQueue[Load | None] = SimpleQueue()
-        for _ in range(THREADS):
-            threading.Thread(target=self._run, name="kvell-loader", daemon=True).start()
+        self._threads = [threading.Thread(target=self._run, name="kvell-loader", daemon=True) for _ in range(THREADS)]
+        for thread in self._threads:
+            thread.start()
 
     def start(self, load: Load) -> None:
         self._queue.put(load)
 
     def close(self) -> None:
-        for _ in range(THREADS):
+        for _ in self._threads:
             self._queue.put(None)
+        for thread in self._threads:
+            thread.join(1)  # seconds; a tier may hang
 
     def _run(self) -> None:
         while load := self._queue.get():

@@ -38,7 +38,8 @@ class WriteBehind:
         self._rescued_bytes = 0
         self._closed = False
         self._writing = threading.Lock()  # held while the tier is changed
-        threading.Thread(target=self._run, name=f"kvell-{tier.name}-writer", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name=f"kvell-{tier.name}-writer", daemon=True)
+        self._thread.start()
 
     def offer(self, offers: Iterable[tuple[Label, Stamp, int]]) -> None:
         """Has the tier keep these pool pages, or raise their stamps if it has them."""
@@ -88,6 +89,7 @@ class WriteBehind:
             self._queue.clear()
             del self._memory
             self._changed.notify_all()
+        self._thread.join(1)  # seconds; the tier may hang
 
     def _dequeue(self, offer: Offer) -> None:
         if self._queue.get(offer.label.key) is offer:

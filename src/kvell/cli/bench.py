@@ -26,7 +26,11 @@ def bench(
     from kvell.engine.core import Engine
 
     # Pages are written as a server would write them, but random prompts must not push out the user's own.
-    with TemporaryDirectory() as scratch, closing(Engine(model, replace(options, cache_dir=scratch))) as engine:
+    # They also make a model repeat itself, which would flatter speculation.
+    with (
+        TemporaryDirectory() as scratch,
+        closing(Engine(model, replace(options, cache_dir=scratch, draft="off"))) as engine,
+    ):
         facts = engine.describe()
         print(f"{model}, quant {facts['quant']}, {facts['isa']} kernels, threads {facts['threads']}")
         limits = measure_limits(facts["threads"])

@@ -45,7 +45,7 @@ def serve(
             f"Serving {name} at http://{address}:{listener.getsockname()[1]}/v1\n"
             f"  quant {facts['quant']}, {facts['isa']} kernels, threads {facts['threads']}, "
             f"context {facts['max_model_len']} tokens, KV pool {format_size(facts['kv_cache'])}\n"
-            f"  disk cache {disk if facts['disk_cache'] else 'off'}",
+            f"  disk cache {disk if facts['disk_cache'] else 'off'}, draft {facts['draft']}",
             file=sys.stderr,
         )
         run_server(engine, listener, name, api_key or ())

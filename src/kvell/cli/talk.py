@@ -89,22 +89,24 @@ def _lines() -> Iterator[str]:
                 yield line
 
 
-def _answer(pieces: Iterator[Completion]) -> str:
-    text, times, usage = "", [time.perf_counter()], None
+def _answer(stream: Iterator[Completion]) -> str:
+    pieces, times = [], [time.perf_counter()]
     with suppress(KeyboardInterrupt):
-        for piece in pieces:
+        for piece in stream:
             _show(piece.text)
-            text, usage = text + piece.text, piece.usage
+            pieces.append(piece)
             times.append(time.perf_counter())
     print()
-    if usage:
-        speed = f", {(usage.completion_tokens - 1) / (times[-1] - times[1]):.1f} tokens/s" if len(times) > 2 else ""
-        print(
-            f"[{usage.completion_tokens} tokens{speed}, first after {times[1] - times[0]:.2f} s, "
-            f"{usage.cached_tokens} of {usage.prompt_tokens} prompt tokens cached]",
-            file=sys.stderr,
-        )
-    return text
+    if pieces and (usage := pieces[-1].usage):
+        notes = [f"{usage.completion_tokens} tokens"]
+        if len(pieces) > 1:
+            notes.append(f"{(usage.completion_tokens - 1) / (times[-1] - times[1]):.1f} tokens/s")
+        notes.append(f"first after {times[1] - times[0]:.2f} s")
+        notes.append(f"{usage.cached_tokens} of {usage.prompt_tokens} prompt tokens cached")
+        if drafts := sum(piece.draft_tokens for piece in pieces):
+            notes.append(f"{sum(piece.accepted_draft_tokens for piece in pieces)} of {drafts} drafts accepted")
+        print(f"[{', '.join(notes)}]", file=sys.stderr)
+    return "".join(piece.text for piece in pieces)
 
 
 def _show(text: str) -> None:

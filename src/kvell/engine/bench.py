@@ -58,10 +58,10 @@ def _run(engine: Engine, limits: Limits, workload: Workload, rng: random.Random)
     decoding = workload.new_tokens > 1
     if decoding:
         _finish(engine, prompts, replace(params, max_tokens=1))
-    before, start = engine.op_seconds(), time.perf_counter()
+    before, start = engine.backend.op_seconds(), time.perf_counter()
     _finish(engine, prompts, params)
     seconds = time.perf_counter() - start
-    profile = {op: (total - before[op]) / seconds for op, total in engine.op_seconds().items()}
+    profile = {op: (total - before[op]) / seconds for op, total in engine.backend.op_seconds().items()}
     tokens = workload.streams * (workload.new_tokens if decoding else workload.prompt_tokens)
     return Result(workload, tokens / seconds, _limit(engine, limits, workload), profile)
 
@@ -73,7 +73,7 @@ def _finish(engine: Engine, prompts: list[list[int]], params: SamplingParams) ->
 
 
 def _limit(engine: Engine, limits: Limits, workload: Workload) -> float:
-    cost = engine.cost
+    cost = engine.backend.cost
     rate = limits.float_operations
     if engine.options.quant != "none":
         rate = max(rate, limits.integer_operations)

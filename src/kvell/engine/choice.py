@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from kvell.backends.step import PAGE_TOKENS, Prediction, Sampling
+from kvell.backends.step import NO_TOKEN, PAGE_TOKENS, Prediction, Sampling
 from kvell.cache.keys import Key
 from kvell.engine.outputs import Completion, FinishReason, TokenLogprob, Usage
 from kvell.errors import KvellError
 from kvell.sampling.params import SamplingParams
-from kvell.scheduler.request import Request, Terms
+from kvell.scheduler.request import Terms
+from kvell.speculative.drafter import Draftable
 from kvell.text import TextStream
 
 # Called on the engine's thread, so it must not block. An error is the last thing that it gets.
@@ -29,7 +30,7 @@ class Job:
     choices: list[Choice] = field(default_factory=list)
 
 
-class Choice(Request):
+class Choice(Draftable):
     def __init__(
         self, job: Job, prompt: Sequence[int], max_tokens: int, root: Key, sampling: Sampling, text: TextStream
     ) -> None:
@@ -38,6 +39,7 @@ class Choice(Request):
         self.first_token_at: float | None = None
         self.last_token_at = 0.0
         self.started = False
+        self.failed = False  # the logits were not finite
         self._max_tokens, self._text = max_tokens, text
         self._scores: list[TokenLogprob] = []
 
@@ -48,13 +50,19 @@ class Choice(Request):
     def take(self, first_position: int, predictions: list[Prediction]) -> Completion | None:
         """Takes the predictions of the tokens from `first_position` on. Returns None while the prompt is scored."""
         scored = max(0, self.prompt_tokens - first_position)
+        self.failed |= any(token == NO_TOKEN for token, _, _ in predictions[:scored])
         self._scores += map(TokenLogprob._make, predictions[:scored])
         if len(predictions) <= scored:
             return None
         piece = Completion(self.index, prompt_logprobs=self._scores)
         self._scores = []
-        if self._max_tokens:
-            self._add_token(predictions[scored], piece)
+        for prediction in predictions[scored:][: self._max_tokens - self.generated]:
+            self.failed |= prediction[0] == NO_TOKEN
+            if self.failed:
+                return None
+            self._add_token(prediction, piece)
+            if piece.finish_reason:
+                break
         if not piece.finish_reason and self.generated == self._max_tokens:
             self._finish(piece, "length")
         return piece

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import mmap
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -16,24 +17,27 @@ from kvell.backends.step import PAGE_TOKENS
 from kvell.cache.keys import root_key, space_of
 from kvell.cache.prefix import PrefixCache
 from kvell.engine.choice import Choice, Job, Listener
+from kvell.engine.drafting import find_draft_model, make_drafter
 from kvell.engine.loop import StepLoop
 from kvell.engine.options import EngineOptions, format_size
 from kvell.engine.progress import progress_bar
 from kvell.engine.sizing import context_wanted, pool_pages, step_cost, step_limits
 from kvell.engine.stats import Stats
 from kvell.engine.tiers import lower_tiers, tier_stats
-from kvell.errors import OptionError, RequestError
+from kvell.errors import EngineStoppedError, OptionError, RequestError
 from kvell.models import find_model, load_model
 from kvell.sampling.params import SamplingParams
 from kvell.sampling.resolve import for_choice, resolve
 from kvell.scheduler.core import Scheduler
 from kvell.scheduler.request import Terms
+from kvell.speculative.speculator import Speculator
 from kvell.text import ChatTemplate, TextStream, Tokenizer
 
 logger = logging.getLogger("kvell")
 
 Prompt = str | Sequence[int]
 
+_READY_BYTES = 96 << 20  # of the pool are touched at start, if the disk has that much to load into them
 _NO_TARGET_MS = 1e12  # larger targets mean none, and would overflow the arithmetic on them
 
 
@@ -47,6 +51,7 @@ class Engine:
         self.vocab_size = model.program.vocab_size
         self._eos_tokens = model.eos_token_ids | ({eos} if (eos := self.tokenizer.eos_token_id) is not None else set())
         context = context_wanted(options, model.context_length)
+        draft_model = find_draft_model(options, name, self.tokenizer)
 
         try:
             with progress_bar(f"Packing weights ({options.quant})") as progress:
@@ -61,29 +66,40 @@ class Engine:
             logger.warning(message, format_size(pages.nbytes), context, self.max_model_len)
 
         tiers, limits = lower_tiers(options, name, page_bytes), step_limits(options)
+        # First touching memory can take longer than reading a page from disk, in a virtual machine above all.
+        pages.reshape(-1)[: min(_READY_BYTES, sum(tier.used for tier in tiers)) : mmap.PAGESIZE] = 0
         capacities = {tier.name: tier.capacity for tier in tiers}
         self._facts = {
             "device": "cpu",
             "isa": backend.cpu.instruction_set,
             "threads": backend.cpu.threads,
             "max_num_batched_tokens": limits.step_tokens,
+            "draft": str(options.draft),
             "page_bytes": page_bytes,
             "kv_cache": pages.nbytes,
             "host_cache": capacities.get("host", 0),
             "disk_cache": capacities.get("disk", 0),
         }
-        self.cost, self._fingerprint = backend.cost, backend.fingerprint
+        self._fingerprint = backend.fingerprint
         self._cache = PrefixCache(len(pages), PAGE_TOKENS, pages, tiers)
         self._scheduler = Scheduler(self._cache, limits, step_cost(backend.cost, options.quant))
         self.stats = Stats(PAGE_TOKENS, len(pages), partial(tier_stats, self._cache, page_bytes))
-        self._loop = StepLoop(backend, pages, self._scheduler, self.stats)
+        drafter = make_drafter(options, draft_model, backend, self._scheduler)
+        speculator = Speculator(drafter, self._scheduler, self.vocab_size) if drafter else None
+        self._loop = StepLoop(backend, pages, self._scheduler, speculator, self.stats)
 
     @property
     def healthy(self) -> bool:
         return not self._loop.stopped
 
+    @property
+    def backend(self) -> CpuBackend:
+        if self._loop.stopped:
+            raise EngineStoppedError(self._loop.stopped)
+        return self._loop.backend
+
     def describe(self) -> dict[str, Any]:
-        shown = ("quant", "max_num_seqs", "max_waiting", "slo_ttft_ms", "slo_tbt_ms", "draft")
+        shown = ("quant", "max_num_seqs", "max_waiting", "slo_ttft_ms", "slo_tbt_ms")
         settings = {name: getattr(self.options, name) for name in shown}
         return {"max_model_len": self.max_model_len, **settings, **self._facts}
 
@@ -140,16 +156,12 @@ class Engine:
     def reset_prefix_cache(self, tenant: str | None = None) -> None:
         """Forgets one tenant's pages for this model, in every tier."""
         space = space_of(root_key(self._fingerprint, tenant))
-        self._loop.call(lambda: self._cache.forget(space))
+        self._loop.forget(space)
         self._cache.forget_below(space)
 
     def flush_cache(self) -> None:
         """Waits until the lower tiers have what they have been offered."""
         self._cache.flush()
-
-    def op_seconds(self) -> dict[str, float]:
-        """The time spent in each native op so far."""
-        return self._loop.backend.op_seconds()
 
     def close(self) -> None:
         self._loop.close()

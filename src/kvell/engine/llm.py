@@ -10,6 +10,7 @@ from dataclasses import fields, replace
 from numbers import Integral
 from typing import Any, Self, cast
 
+from kvell.backends.cpu import CpuBackend
 from kvell.engine.core import Engine, Prompt
 from kvell.engine.options import DEFAULT_MODEL, EngineOptions
 from kvell.engine.outputs import Completion, join
@@ -107,6 +108,10 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _lend_backend(self) -> CpuBackend:
+        """For `kvell.speculative`, which runs these weights over pages of its own. Raises once this is closed."""
+        return self._engine.backend
 
     def _encode(self, prompt: Any) -> list[int]:
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvell.backends.cpu import CpuBackend
-from kvell.backends.step import NO_TOKEN, Prediction, Work
+from kvell.backends.step import Prediction, Work
+from kvell.cache.keys import Space
 from kvell.cache.loader import Load
 from kvell.engine.choice import Choice, Job
 from kvell.engine.outputs import Completion
@@ -21,6 +22,7 @@ from kvell.engine.stats import Stats
 from kvell.errors import EngineStoppedError, KvellError, ModelError, QueueFullError
 from kvell.scheduler.core import Scheduler
 from kvell.scheduler.request import Span
+from kvell.speculative.speculator import Speculator
 
 logger = logging.getLogger("kvell")
 
@@ -29,8 +31,16 @@ _LOAD_CHECK_SECONDS = 0.1  # how often an idle loop looks for a load that has st
 
 
 class StepLoop:
-    def __init__(self, backend: CpuBackend, pages: NDArray[np.uint8], scheduler: Scheduler, stats: Stats) -> None:
+    def __init__(
+        self,
+        backend: CpuBackend,
+        pages: NDArray[np.uint8],
+        scheduler: Scheduler,
+        speculator: Speculator | None,
+        stats: Stats,
+    ) -> None:
         self.backend, self._pages, self._scheduler, self._stats = backend, pages, scheduler, stats
+        self._speculator = speculator
         self._outbox: dict[Job, list[Completion]] = {}
 
         self._changed = threading.Condition()  # guards the five fields below
@@ -56,6 +66,14 @@ class StepLoop:
 
     def cancel(self, job: Job) -> None:
         self._send(lambda: self._abort(job))
+
+    def forget(self, space: Space) -> None:
+        def forget() -> None:
+            self._scheduler.cache.forget(space)
+            if self._speculator:
+                self._speculator.drafter.forget(space)
+
+        self.call(forget)
 
     def call(self, command: Callable[[], None]) -> None:
         """Runs a command between two steps, and waits for it."""
@@ -104,7 +122,11 @@ class StepLoop:
         for loading in self._scheduler.loading.values():
             loading.load.end()
         self._scheduler.cache.close()
-        del self.backend, self._pages  # a closed engine gives its memory back, whoever still refers to it
+        del (
+            self.backend,
+            self._pages,
+            self._speculator,
+        )  # a closed engine gives its memory back, whoever still refers to it
 
     def _turn(self) -> None:
         scheduler, stats = self._scheduler, self._stats
@@ -118,6 +140,8 @@ class StepLoop:
             command()
 
         spans = self._plan()
+        if self._speculator:
+            spans = self._speculator.extend(spans)
         stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
         stats.held_pages, stats.preemptions = scheduler.cache.pool.held, scheduler.preemptions
         batch = [self._work(span) for span in spans]
@@ -162,7 +186,7 @@ class StepLoop:
                 stats.cached_by_tier[tier] += count
             if choice.reuse.miss:
                 stats.misses[choice.reuse.miss.reason] += 1
-        tokens = choice.tokens[: choice.known]
+        tokens = choice.tokens[: max(choice.known, span.start + span.length)]
         return Work(tokens, choice.page_table, span.start, span.length, span.outputs, choice.sampling)
 
     def _dequeue(self, choice: Choice) -> None:
@@ -174,13 +198,22 @@ class StepLoop:
         choice = cast(Choice, span.request)
         if choice not in self._scheduler.running:  # another choice of its job has just failed
             return
-        if any(token == NO_TOKEN for token, _, _ in predictions):
+        drafts = choice.tokens[choice.known : span.start + span.length].tolist()
+        if drafts:  # a prediction counts only if all drafts before it were right
+            wrong = (i for i, draft in enumerate(drafts) if draft != predictions[i][0])
+            predictions = predictions[: next(wrong, len(drafts)) + 1]
+        piece = choice.take(span.start + span.length - span.outputs + 1, predictions)
+        if choice.failed:
             self._abort(choice.job, ModelError("The model's logits are not finite. Check its weights for NaN."))
             return
-        self._scheduler.commit(span)
-        piece = choice.take(choice.computed - len(predictions) + 1, predictions)
+        # Positions past the last token that was taken are rolled back, by not counting them as computed.
+        accepted = len(piece.token_ids) - 1 if piece and drafts else 0
+        self._scheduler.commit(span._replace(length=span.length - len(drafts) + accepted))
         if piece is None:
             return
+        if self._speculator:
+            self._speculator.judge(choice, piece.token_ids)
+            piece.draft_tokens, piece.accepted_draft_tokens = len(drafts), accepted
         self._outbox.setdefault(choice.job, []).append(piece)
         self._record(choice, piece, now)
         if piece.finish_reason:
@@ -189,6 +222,8 @@ class StepLoop:
     def _record(self, choice: Choice, piece: Completion, now: float) -> None:
         stats = self._stats
         stats.generated_tokens += len(piece.token_ids)
+        stats.draft_tokens += piece.draft_tokens
+        stats.accepted_draft_tokens += piece.accepted_draft_tokens
         if choice.first_token_at is None:
             choice.first_token_at = now
             stats.time_to_first_token.observe(now - choice.job.arrived_at)

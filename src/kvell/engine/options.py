@@ -62,7 +62,7 @@ class EngineOptions:
     cache_dir: str | PathLike[str] | None = _option(
         None, "PATH", "Where the disk cache is. Default: your cache folder."
     )
-    draft: str = _option("off", "NAME", "Speculative decoding.", choices=("off",))
+    draft: str | PathLike[str] = _option("ngram", "PATH", "Speculative decoding: off, ngram, or a draft model.")
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -77,6 +77,6 @@ class EngineOptions:
             if about["kind"] == "MS" and not (type(value) in (int, float) and value > 0):
                 raise OptionError(f"{flag} must be a number of milliseconds above 0, not {value!r}.")
             if about["kind"] == "PATH" and not (isinstance(value, str | PathLike) and "\0" not in str(value)):
-                raise OptionError(f"{flag} must be a path, not {value!r}.")
+                raise OptionError(f"{flag} must be a name or a path, not {value!r}.")
             if "choices" in about and value not in about["choices"]:
                 raise OptionError(f"{flag} must be one of {', '.join(about['choices'])}, not {value!r}.")

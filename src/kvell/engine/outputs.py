@@ -37,9 +37,12 @@ class Completion:
     token_ids: list[int] = field(default_factory=list)  # the token that ends a choice is included
     logprobs: list[TokenLogprob] = field(default_factory=list)  # one per token, if asked for
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # from the second token on; in the first piece
-    finish_reason: FinishReason | None = None  # this and the fields below are set in the last piece
+    finish_reason: FinishReason | None = None  # this and the next two are set in the last piece
     stop_reason: str | int | None = None  # the stop string or the entry of stop_token_ids that matched
     usage: Usage | None = None
+    # Guesses that were checked for this output, and those that were right. They vary with the machine's load.
+    draft_tokens: int = field(default=0, compare=False)
+    accepted_draft_tokens: int = field(default=0, compare=False)
 
 
 def join(pieces: Iterable[Completion]) -> list[Completion]:
@@ -54,6 +57,8 @@ def join(pieces: Iterable[Completion]) -> list[Completion]:
             token_ids=[token for part in parts for token in part.token_ids],
             logprobs=[entry for part in parts for entry in part.logprobs],
             prompt_logprobs=parts[0].prompt_logprobs,
+            draft_tokens=sum(part.draft_tokens for part in parts),
+            accepted_draft_tokens=sum(part.accepted_draft_tokens for part in parts),
         )
         for _, parts in sorted(by_choice.items())
     ]

@@ -47,6 +47,8 @@ class Stats:
     cached_by_tier: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TIER_NAMES, 0))  # tokens
     misses: dict[str, int] = field(default_factory=lambda: dict.fromkeys(get_args(MissReason), 0))  # requests
     generated_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
     preemptions: int = 0
     finished: dict[str, int] = field(default_factory=lambda: {"stop": 0, "length": 0, "abort": 0})
     queue_time: Histogram = field(default_factory=Histogram)

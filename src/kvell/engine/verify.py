@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 import random
 from collections.abc import Iterator
@@ -44,7 +45,7 @@ def verify(model: str, options: EngineOptions) -> Iterator[Verdict]:
     """Each path is compared with running the requests one at a time, from an empty cache."""
 
     def start(**changes: Any) -> closing[Engine]:
-        return closing(Engine(model, replace(options, **{"host_cache": 0, "disk_cache": 0, **changes})))
+        return closing(Engine(model, replace(options, **{"host_cache": 0, "disk_cache": 0, "draft": "off", **changes})))
 
     # A folder of its own, since the user's would turn the reference run into a cache hit.
     with TemporaryDirectory() as scratch:
@@ -69,6 +70,16 @@ def verify(model: str, options: EngineOptions) -> Iterator[Verdict]:
         engine.flush_cache()
         yield trial.hit("cache hit: host memory, after eviction", engine, "small", "host")
 
+    # A model drafts only while that pays, so it may well not on these prompts.
+    for draft in dict.fromkeys(["ngram", "ngram" if options.draft == "off" else options.draft]):
+        with start(draft=draft, slo_tbt_ms=math.inf) as engine:
+            results = trial.run_alone(engine, "draft")
+            exercised = draft != "ngram" or engine.stats.accepted_draft_tokens > 0
+            if engine.stats.draft_tokens or draft == "ngram":
+                yield trial.compare(
+                    f"speculation: {'n-grams' if draft == 'ngram' else 'draft model'}", results, exercised
+                )
+
     variants: dict[str, dict[str, Any]] = {"prompts in chunks of 37": {"max_num_batched_tokens": 37}}
     threads = 1 if facts["threads"] > 1 else 3
     variants[f"threads: {threads} instead of {facts['threads']}"] = {"threads": threads}
@@ -87,7 +98,10 @@ class _Trial:
     def __init__(self, engine: Engine) -> None:
         rng = random.Random(0)
         self._prompts = [[rng.randrange(engine.vocab_size) for _ in range(length)] for length in PROMPT_LENGTHS]
-        self._wanted = [_finish(self._submit(engine, i, "alone")).logprobs for i in range(len(self._prompts))]
+        self._wanted = [completion.logprobs for completion in self.run_alone(engine, "alone")]
+
+    def run_alone(self, engine: Engine, salt: str) -> list[Completion]:
+        return [_finish(self._submit(engine, i, salt)) for i in range(len(self._prompts))]
 
     def run(self, engine: Engine, salt: str) -> list[Completion]:
         streams = [self._submit(engine, i, salt) for i in range(len(self._prompts))]
@@ -118,6 +132,7 @@ class _Trial:
             temperature=0.8 * (i % 2),
             top_p=0.95,
             frequency_penalty=0.1 * (i // 3),
+            logit_bias={7: 100, 8: 100} if i < 2 else {},  # these repeat themselves, which gives drafts to check
             seed=i,
             cache_salt=salt,
         )

@@ -76,7 +76,10 @@ class Checkpoint:
 
     def vector(self, name: str, length: int) -> Floats:
         tensor = self.take(name, length)
-        values = tensor.read().astype(np.float32)
+        stored = tensor.read()
+        values = (
+            (stored.astype(np.uint32) << 16).view(np.float32) if tensor.dtype == "BF16" else stored.astype(np.float32)
+        )
         if not np.isfinite(values).all():
             raise ModelError(f"{tensor.path}: {name} holds NaN or infinity; {FETCH_AGAIN}")
         return values

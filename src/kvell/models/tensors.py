@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,7 +22,7 @@ from kvell.models.settings import FETCH_AGAIN, brief, refuse_lfs_pointer, unread
 FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "BF16": np.dtype(np.uint16),  # importing ml_dtypes for a true bfloat16 would double the start-up time
 }
 _LENGTH_BYTES = 8  # a file opens with its header's length
 _LONGEST_HEADER = 100_000_000  # bytes; the format's own limit

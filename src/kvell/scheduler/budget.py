@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kvell.scheduler.cost import StepCost
@@ -19,6 +20,11 @@ class Limits:
     prompts: float = math.inf  # that are read in one step
 
 
+def planned_seconds(streams: Iterable[Request]) -> float:
+    """How long a step may be planned to take."""
+    return _PAUSE_SHARE * min((request.terms.pause_seconds for request in streams), default=math.inf)
+
+
 class Budget:
     """Streams come first. Prompts share the tokens that are left, and the time under the streams' pause targets."""
 
@@ -28,9 +34,9 @@ class Budget:
         self._prompts: dict[Request, int] = {}
         self._tokens = limits.step_tokens - len(self._streams)
         self._work = math.inf
-        if (pause := min((request.terms.pause_seconds for request in streams), default=math.inf)) < math.inf:
+        if (seconds := planned_seconds(streams)) < math.inf:
             taken = cost.work_of(self._streams)
-            seconds = max(_PAUSE_SHARE * pause, _LEAST_STRETCH * cost.seconds(taken))
+            seconds = max(seconds, _LEAST_STRETCH * cost.seconds(taken))
             self._work = cost.work_within(seconds) - taken
 
     @property

@@ -56,6 +56,8 @@ class _StatsCollector(Collector):
             ("prefix_cache_hits", "Prompt tokens found in the cache.", stats.cached_tokens),
             ("gpu_prefix_cache_queries", "Old name of prefix_cache_queries.", stats.prompt_tokens),
             ("gpu_prefix_cache_hits", "Old name of prefix_cache_hits.", stats.cached_tokens),
+            ("spec_decode_num_draft_tokens", "Guesses that were checked.", stats.draft_tokens),
+            ("spec_decode_num_accepted_tokens", "Guesses that were right.", stats.accepted_draft_tokens),
             ("num_preemptions", "Times that a choice gave up its pages.", stats.preemptions),
         ):
             counter = CounterMetricFamily(f"vllm:{name}", meaning)

@@ -80,6 +80,11 @@ class Tokenizer:
             data = self._bytes[token] = self._spell(self._backend.id_to_token(token))
         return data
 
+    def first_difference(self, other: Tokenizer) -> int | None:
+        """The lowest id that both have and that means something else to each."""
+        shared = range(min(self.vocab_size, other.vocab_size))
+        return next((i for i in shared if self._backend.id_to_token(i) != other._backend.id_to_token(i)), None)
+
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Only the batch calls release the GIL.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids

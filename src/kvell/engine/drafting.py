@@ -1,0 +1,48 @@
+"""The drafter that --draft names."""
+
+from __future__ import annotations
+
+import os
+
+from kvell.backends.cpu import CpuBackend
+from kvell.backends.machine import available_memory
+from kvell.engine.options import EngineOptions
+from kvell.engine.progress import progress_bar
+from kvell.engine.sizing import USUAL_SHARE, step_cost
+from kvell.errors import ModelError
+from kvell.models import Model, find_model, load_model
+from kvell.scheduler.core import Scheduler
+from kvell.speculative.draft_model import ModelDrafter
+from kvell.speculative.drafter import Drafter
+from kvell.speculative.ngram import NgramDrafter
+from kvell.text import Tokenizer
+
+
+def find_draft_model(options: EngineOptions, target: str, tokenizer: Tokenizer) -> Model | None:
+    """Checks it, so that a wrong one is reported before any weights are packed."""
+    if options.draft in ("off", "ngram"):
+        return None
+    try:
+        model = load_model(find_model(os.fspath(options.draft)))
+        differing = tokenizer.first_difference(Tokenizer(model.folder))
+    except ModelError as error:
+        raise ModelError(f"--draft takes off, ngram or a model: {error}") from error
+    if differing is not None:
+        raise ModelError(
+            f"The draft model {options.draft} has another tokenizer than {target}: they differ at token {differing}. "
+            "Use a model of the same family, or --draft ngram."
+        )
+    return model
+
+
+def make_drafter(
+    options: EngineOptions, model: Model | None, target: CpuBackend, scheduler: Scheduler
+) -> Drafter | None:
+    if model is None:
+        return NgramDrafter() if options.draft == "ngram" else None
+    quant = "int8" if options.quant == "none" else options.quant  # a draft's precision changes no answer
+    with progress_bar(f"Packing the draft model ({quant})") as progress:
+        backend = CpuBackend(model.program, quant, options.threads, options.isa, progress)
+    affordable = int(USUAL_SHARE * available_memory()) // backend.layout.page_bytes
+    pages, cost = max(1, min(scheduler.cache.pool.size, affordable)), step_cost(backend.cost, quant)
+    return ModelDrafter(backend, pages, model.context_length, cost, target.cost, scheduler.cost)

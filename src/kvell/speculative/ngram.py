@@ -1,0 +1,35 @@
+"""Guesses that a request goes on as it did where its last tokens occurred before."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kvell import _native
+from kvell.cache.keys import Space
+from kvell.speculative.drafter import Draftable, Guess
+
+_ODDS = (0.0, 0.1, 0.25, 0.4, 0.55, 0.55, 0.7, 0.7, 0.7, 0.7, 0.9)  # by the length of the match
+
+
+class NgramDrafter:
+    def __init__(self) -> None:
+        self._matches: dict[Draftable, tuple[int, int]] = {}  # where the earlier occurrence ends, and its length
+
+    def seconds(self, requests: Sequence[Draftable]) -> float:
+        return 0.0
+
+    def guess(self, requests: Sequence[Draftable], depth: int, seconds: float) -> list[Guess | None]:
+        guesses: list[Guess | None] = []
+        for request in requests:
+            if not depth:
+                self._matches[request] = _native.find_repeat(request.tokens, request.known, len(_ODDS) - 1)
+            end, length = self._matches[request]
+            odds = _ODDS[min(length + depth, len(_ODDS) - 1)]
+            guesses.append(Guess(request.tokens.item(end + depth), odds) if length else None)
+        return guesses
+
+    def release(self, request: Draftable) -> None:
+        self._matches.pop(request, None)
+
+    def forget(self, space: Space) -> None:
+        """Nothing outlives a request."""

@@ -1,0 +1,137 @@
+"""Lengthens the spans of streams with drafts, as far as that raises the tokens per second to be expected."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import cast
+
+from kvell.scheduler.budget import planned_seconds
+from kvell.scheduler.core import Scheduler
+from kvell.scheduler.request import Span
+from kvell.speculative.drafter import Draftable, Drafter, Guess
+
+MOST_DRAFTS = 15  # per request and step
+_MARGIN = 1.25  # a draft must promise this many times what its time would yield otherwise, since costs are estimates
+_ANY_GUESS = 0.75  # the odds of a guess that has not been made yet
+_PRIOR_TRIALS = 4  # a guess's stated odds weigh as much as this many trials
+_MEMORY = 0.95  # what is left of a trial after each later one
+_FADING = 0.99  # and after each step without one, so that a drafter that did badly gets another chance
+
+
+class _Record:
+    """How one request's guesses have fared, by their stated odds."""
+
+    def __init__(self) -> None:
+        self.guesses: list[Guess] = []  # of this step. The last may not have been drafted, and is judged for free
+        self._counts: dict[float, tuple[float, float]] = {}  # hits and trials
+
+    def chance(self, odds: float) -> float:
+        hits, trials = self._counts.get(odds, (0, 0))
+        return (hits + _PRIOR_TRIALS * odds) / (trials + _PRIOR_TRIALS)
+
+    def learn(self, tokens: Sequence[int]) -> None:
+        if not self.guesses:
+            self._count(_ANY_GUESS, _FADING, 0, 0)
+        for guess, token in zip(self.guesses, tokens, strict=False):
+            for odds in (guess.odds, _ANY_GUESS):
+                self._count(odds, _MEMORY, guess.token == token, 1)
+        self.guesses = []
+
+    def _count(self, odds: float, kept: float, more_hits: int, more_trials: int) -> None:
+        hits, trials = self._counts.get(odds, (0, 0))
+        self._counts[odds] = kept * hits + more_hits, kept * trials + more_trials
+
+
+class Speculator:
+    """A draft is accepted only if it is the very token that the model then samples, so it changes nothing but speed."""
+
+    def __init__(self, drafter: Drafter, scheduler: Scheduler, vocab_size: int) -> None:
+        self.drafter, self._scheduler, self._vocab_size = drafter, scheduler, vocab_size
+        self._records: dict[Draftable, _Record] = {}
+
+    def extend(self, spans: list[Span]) -> list[Span]:
+        """Call it for every plan, even an empty one."""
+        for request in [request for request in self._records if request not in self._scheduler.running]:
+            del self._records[request]
+            self.drafter.release(request)
+        # A prompt can use all the arithmetic that a step has to spare.
+        if not spans or not all(span.request.streaming for span in spans):
+            return spans
+        step = _Step(self._scheduler, spans)
+        # For each request that is still drafting, the chance that all its drafts so far are right.
+        reach = dict.fromkeys((cast(Draftable, span.request) for span in spans), 1.0)
+        for request in reach.keys() - self._records.keys():
+            self._records[request] = _Record()
+        for depth in range(MOST_DRAFTS):
+            if not (reach := self._draft(step, reach, depth)):
+                break
+        return [Span(span.request, span.start, 1 + step.drafts.get(span.request, 0)) for span in spans]
+
+    def judge(self, request: Draftable, tokens: Sequence[int]) -> None:
+        """Takes the tokens that a step has given a request."""
+        if record := self._records.get(request):
+            record.learn(tokens)
+
+    def _draft(self, step: _Step, reach: dict[Draftable, float], depth: int) -> dict[Draftable, float]:
+        # The last token of an answer is only ever sampled, so drafting it gains nothing.
+        requests = [request for request in reach if request.known + depth + 1 < len(request.tokens)]
+        if seconds := self.drafter.seconds(requests) if requests else 0.0:
+            hopes = {request: reach[request] * self._records[request].chance(_ANY_GUESS) for request in requests}
+            if not step.is_worth(sum(hopes.values()), requests, seconds):
+                return {}
+        guesses = self.drafter.guess(requests, depth, step.seconds_left)
+        step.drafting += seconds
+
+        chances = []
+        for request, guess in zip(requests, guesses, strict=True):
+            if guess and guess.token < self._vocab_size:
+                record = self._records[request]
+                record.guesses.append(guess)
+                chances.append((reach[request] * record.chance(guess.odds), request.number, request, guess.token))
+        drafted = {}
+        for chance, _, request, token in sorted(chances, reverse=True):
+            if not step.is_worth(chance, [request]):
+                break
+            if step.add(request, token, chance):
+                drafted[request] = chance
+        return drafted
+
+
+class _Step:
+    """The step being planned: what it is expected to yield, and to cost."""
+
+    def __init__(self, scheduler: Scheduler, spans: list[Span]) -> None:
+        self._scheduler, self._cost = scheduler, scheduler.cost
+        self._work, self._tokens = scheduler.cost.work_of(spans), float(len(spans))
+        self._rows_left = scheduler.limits.step_tokens - len(spans)
+        self._most_seconds = planned_seconds(span.request for span in spans)
+        self.drafts: dict[object, int] = {}
+        self.drafting = 0.0  # seconds
+
+    @property
+    def seconds_left(self) -> float:
+        return self._most_seconds - self.drafting - self._cost.seconds(self._work)
+
+    def is_worth(self, tokens: float, requests: Sequence[Draftable], drafting: float = 0.0) -> bool:
+        """Whether one more row for each request, and the time to draft them, pay for themselves with `tokens`."""
+        now = self.drafting + self._cost.seconds(self._work)
+        then = self.drafting + drafting + self._cost.seconds(self._work + sum(map(self._row_work, requests)))
+        return (
+            self._rows_left > 0 and then <= self._most_seconds and tokens * now > _MARGIN * self._tokens * (then - now)
+        )
+
+    def add(self, request: Draftable, token: int, chance: float) -> bool:
+        position, cache = request.known + self.drafts.get(request, 0), self._scheduler.cache
+        # A draft takes no page that another request may need for its next token.
+        if position >= request.held * cache.page_tokens and cache.pool.available <= len(self._scheduler.running):
+            return False
+        cache.grow(request, position + 1)
+        request.tokens[position] = token
+        self.drafts[request] = self.drafts.get(request, 0) + 1
+        self._work += self._row_work(request)
+        self._tokens += chance
+        self._rows_left -= 1
+        return True
+
+    def _row_work(self, request: Draftable) -> float:
+        return self._cost.work(request.known, 1, 1)
