@@ -1,0 +1,1 @@
+"""Speculative sampling over any causal model, without the scheduler or the prefix cache."""
