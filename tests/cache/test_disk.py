@@ -94,7 +94,8 @@ def test_a_folder_in_a_page_s_place_is_a_miss(tmp_path):
 def test_no_changed_byte_goes_unnoticed(tmp_path_factory, at, change):
     path = tmp_path_factory.getbasetemp() / "page.kv"
     page_file.write(path, label(1), 1, DATA)
-    assert page_file.read(path, label(1).key) == label(1)
+    page_file.read(path, label(1).key)
+    assert page_file.read_label(path, label(1).key) == label(1)
     data = bytearray(path.read_bytes())
     data[at] ^= change
     path.write_bytes(data)
@@ -117,7 +118,7 @@ def test_two_servers_keep_one_cap_whatever_became_of_the_ledger(tmp_path, ledger
         assert servers[number % 3 % 2].store(label(number), number + 1, DATA)
         assert len(files(tmp_path)) <= 10
         if ledger is not None and number % 7 == 0:
-            (tmp_path / "pages/ledger").write_bytes(ledger)
+            (tmp_path / "pages/kvell-ledger").write_bytes(ledger)
     assert len(files(tmp_path)) >= 9
     assert list(servers[0].fetch([label(59).key]))
 
@@ -149,9 +150,16 @@ def test_only_our_own_files_are_ever_removed(tmp_path):
     ask(tmp_path, [9] * 13, capacity=2 * FILE_BYTES)
     assert not abandoned.exists()
     Folder(tmp_path).remove_space(bytes.fromhex(space.name))
-    assert {path for path in tmp_path.rglob("*") if path.is_file()} == {*theirs, tmp_path / "pages/ledger"}
+    assert {path for path in tmp_path.rglob("*") if path.is_file()} == {*theirs, tmp_path / "pages/kvell-ledger"}
 
 
 def test_nobody_else_may_read_the_cache(tmp_path):
     ask(folder := tmp_path / "new")
     assert {stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.rglob("*"))} == {0o700, 0o600}
+
+
+def test_a_lost_label_comes_back(tmp_path):
+    ask(tmp_path)
+    next(tmp_path.rglob("about.json")).unlink()
+    ask(tmp_path, [9] * 5)
+    assert [summary.about for summary in upkeep.summarise(Folder(tmp_path))] == [{"model": "m"}]

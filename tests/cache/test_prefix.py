@@ -125,3 +125,9 @@ def test_salts_and_tenants_see_nothing_of_each_other():
     runner.cache.forget(space)
     runner.cache.forget_below(space)
     assert [runner.ask([7] * 9, **owner).tokens for owner in owners] == [8, 8, 8, 0, 0]
+
+
+def test_a_divergence_is_placed_against_the_closest_branch():
+    runner, prompt = Runner(), list(range(17))
+    runner.ask(prompt), runner.ask(prompt[:9] + [99] * 8)
+    assert runner.ask(prompt[:11] + [99] * 6).miss == CacheMiss("diverged", 11)

@@ -92,3 +92,8 @@ def test_bench_prints_speeds_beside_limits_and_a_profile(tiny_model):
     assert all(float(speed) > 0 and float(limit) > 0 for _, speed, limit in rows)
     assert "GB/s" in result.stdout
     assert result.stdout.count("attention") == result.stdout.count("outside native code") == 5
+
+
+@pytest.mark.parametrize("command", ["ls", "verify", "clear"])
+def test_cache_commands_say_when_a_folder_holds_no_cache(command, tmp_path):
+    assert "holds no cache" in kvell("cache", command, "--cache-dir", tmp_path / "typo").stderr

@@ -71,3 +71,12 @@ def test_a_reset_reaches_every_tier(tiny_model):
         llm.generate(PROMPT, PARAMS)
         llm.reset_prefix_cache()
         assert llm.generate(PROMPT, PARAMS)[0].usage.cached_tokens == 0
+
+
+def test_the_choices_of_a_one_off_request_do_not_make_it_a_conversation(tiny_model):
+    with LLM(tiny_model, kv_cache="160KiB", disk_cache=0) as llm:
+        for turns in (PROMPT, PROMPT * 2):
+            llm.generate(turns, PARAMS)
+        for token in range(100, 108):
+            llm.generate([token] * 200, SamplingParams(n=2, max_tokens=1))
+        assert llm.generate(PROMPT * 3, PARAMS)[0].usage.cached_tokens == 128

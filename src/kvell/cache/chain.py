@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from kvell.cache.keys import Key, Label, page_key
+
+_groups = itertools.count()
 
 
 class Chain:
@@ -15,6 +19,7 @@ class Chain:
         self.held = 0  # entries of page_table that are held
         self.published = 0  # entries that have been offered to the cache
         self.recurring = 0  # leading pages that are likely to be asked for again
+        self.group = next(_groups)  # the chains of one group count as a single use of a page
         self.pinned = False  # an entry of page_table, once set, must not change
         self.stamp = 0  # when it took its pages
         self._page_tokens = page_tokens

@@ -22,49 +22,52 @@ class CacheMiss:
     at_token: int  # the first token that differs if `diverged`, else the first that was not cached
 
 
+_KEPT_BRANCHES = 4
+
+
 @dataclass(slots=True)
-class _Branches:
-    count: int = 0  # different pages that have followed this one
-    latest: bytes = b""  # the tokens of the last of them
+class _Seen:
+    group: int  # of the chain that brought it
+    branches: tuple[bytes, ...] = ()  # the tokens of the last few pages that have followed it
 
 
 class History:
     def __init__(self, size: int) -> None:
         self._size = size
-        self._seen: OrderedDict[Key, _Branches] = OrderedDict()  # oldest first
+        self._seen: OrderedDict[Key, _Seen] = OrderedDict()  # oldest first
 
-    def note(self, label: Label) -> None:
-        known = label.key in self._seen
-        self._seen.setdefault(label.key, _Branches())
+    def note(self, label: Label, group: int) -> None:
+        self._seen.setdefault(label.key, _Seen(group))
         self._seen.move_to_end(label.key)
-        if parent := self._seen.get(label.parent):
-            parent.count += not known
-            parent.latest = label.tokens
+        if (parent := self._seen.get(label.parent)) and label.tokens not in parent.branches:
+            parent.branches = (label.tokens, *parent.branches)[:_KEPT_BRANCHES]
         if len(self._seen) > self._size:
             self._seen.popitem(last=False)
 
     def recurring(self, chain: Chain, found: int, limit: int) -> int:
         """How many of a chain's pages are likely to be asked for again, when the cache had `found` of `limit`.
 
-        Those that were seen before are. So is all that follows, if the chain carries an earlier one on, as the next
-        turn of a conversation does, rather than being one of many branches from a shared opening.
+        Those that another group brought are. So is all that follows, if the chain carries an earlier one on, as the
+        next turn of a conversation does, rather than being one of many branches from a shared opening.
         """
         while found < limit and chain.key(found) in self._seen:
             found += 1
-        if found and self._seen.get(chain.key(found - 1), _Branches()).count <= 1:
-            return len(chain.page_table)
-        return found
+        last = None
+        while found and (last := self._seen.get(chain.key(found - 1))) and last.group == chain.group:
+            found -= 1
+        return len(chain.page_table) if found and (not last or len(last.branches) <= 1) else found
 
     def explain(self, wanted: Label, damaged: bool) -> CacheMiss:
         tokens = np.frombuffer(wanted.tokens, np.int32)
         start = wanted.depth * len(tokens)
         if damaged:
             return CacheMiss("damaged", start)
-        parent = self._seen.get(wanted.parent)
-        if wanted.key in self._seen or (parent and parent.latest == wanted.tokens):
+        branches = parent.branches if (parent := self._seen.get(wanted.parent)) else ()
+        if wanted.key in self._seen or wanted.tokens in branches:
             return CacheMiss("evicted", start)
-        if parent and parent.count:
-            return CacheMiss("diverged", start + int(np.argmax(tokens != np.frombuffer(parent.latest, np.int32))))
+        if branches:
+            shared = max(int(np.argmax(tokens != np.frombuffer(branch, np.int32))) for branch in branches)
+            return CacheMiss("diverged", start + shared)
         return CacheMiss("new", start)
 
     def forget(self, space: Space) -> None:

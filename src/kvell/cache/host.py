@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from kvell.cache.eviction import EvictionQueue, Stamp
 from kvell.cache.keys import Key, Label, Space, space_of
@@ -14,6 +14,7 @@ class HostTier:
 
     def __init__(self, capacity: int, page_bytes: int) -> None:
         self.capacity, self._page_bytes = capacity, page_bytes
+        self.on_drop: Callable[[Key], None] = lambda key: None
         self._pages: dict[Key, Bytes] = {}  # never written to, so a reader needs no lock
         self._order: EvictionQueue[Key] = EvictionQueue()
 
@@ -36,7 +37,8 @@ class HostTier:
         if self.used + self._page_bytes > self.capacity:
             if not self._order or self._order.first()[0] > stamp:
                 return False
-            del self._pages[self._order.pop()]
+            del self._pages[oldest := self._order.pop()]
+            self.on_drop(oldest)
         self._pages[label.key] = data
         self._order.add(label.key, stamp)
         return True
@@ -45,3 +47,6 @@ class HostTier:
         for key in [key for key in self._pages if space_of(key) == space]:
             del self._pages[key]
             self._order.discard(key)
+
+    def labels(self, space: Space) -> Iterator[Label]:
+        return iter(())

@@ -36,5 +36,10 @@ def space_of(key: Key) -> Space:
     return key[:SPACE_BYTES]
 
 
+def namespace(root: Key) -> str:
+    """A public name for a root, which gives away neither it nor its tenant or salt."""
+    return blake3(root, derive_key_context="kvell namespace").hexdigest(16)
+
+
 def _hash(*parts: str | None) -> bytes:
     return blake3(ascii(parts).encode(), derive_key_context="kvell root key").digest(KEY_BYTES - SPACE_BYTES)

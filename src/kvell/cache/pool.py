@@ -21,7 +21,7 @@ class PagePool:
         self._holders: dict[int, int] = {}
         self._idle: EvictionQueue[int] = EvictionQueue()
         self._freed: list[int] = []
-        self._untouched = 0  # pages from here on have never been used, and take no memory
+        self.untouched = 0  # pages from here on have never been used
         self._page_of: dict[Key, int] = {}
         self._key_of: dict[int, Key] = {}
         self._stamps: dict[int, Stamp] = {}  # of pages with a key
@@ -61,9 +61,9 @@ class PagePool:
         """A page to write to; needs `available` > 0. Evicts only when no page is free."""
         if self._freed:
             page = self._freed.pop()
-        elif self._untouched < self.size:
-            page = self._untouched
-            self._untouched += 1
+        elif self.untouched < self.size:
+            page = self.untouched
+            self.untouched += 1
         else:
             page = self._idle.pop()
             self._drop_key(page)
@@ -99,7 +99,7 @@ class PagePool:
     def audit(self, held_pages: Iterable[int]) -> None:
         """Checks the books against a list with one entry for each hold that should exist."""
         assert Counter(held_pages) == self._holders, "holds were leaked or lost"
-        assert sorted([*self._holders, *self._idle, *self._freed]) == list(range(self._untouched))
+        assert sorted([*self._holders, *self._idle, *self._freed]) == list(range(self.untouched))
         assert self._page_of == {key: page for page, key in self._key_of.items()}
         assert set(self._idle) == self._key_of.keys() - self._holders.keys()
         assert self._stamps.keys() == self._key_of.keys()

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from kvell.cache.chain import Chain
+from kvell.cache.events.journal import Journal
 from kvell.cache.eviction import Stamp
 from kvell.cache.history import CacheMiss, History
 from kvell.cache.keys import Key, Space
 from kvell.cache.loader import Load, Loader
 from kvell.cache.pool import PagePool
-from kvell.cache.tier import PageMemory, Tier
+from kvell.cache.tier import Bytes, PageMemory, Source, Tier
 from kvell.cache.write_behind import WriteBehind
 
 ONE_OFF_SECONDS = 600  # a page that has been used only once counts as this much older
@@ -27,6 +29,8 @@ class PrefixCache:
     before it, so that a chain loses its tail first, and less `one_off_seconds` unless the page is likely to recur.
     """
 
+    name = "device"
+
     def __init__(
         self,
         pages: int,
@@ -35,15 +39,33 @@ class PrefixCache:
         tiers: Sequence[Tier] = (),
         clock: Callable[[], int] = time.time_ns,
         one_off_seconds: float = ONE_OFF_SECONDS,
+        peers: Source | None = None,
     ) -> None:
         self.page_tokens = page_tokens
-        self.pool = PagePool(pages, self._rescue)
+        self.pool = PagePool(pages, self._dropping)
         self.on_load: Callable[[], None] = lambda: None  # called from another thread when a load ends
         self._memory, self._clock, self._last_stamp = memory, clock, 0
         self._one_off_age = int(one_off_seconds * 1e9)
         self._history = History(max(_LEAST_HISTORY, 4 * pages))
         self.writers = [WriteBehind(tier, memory) for tier in tiers] if memory is not None else []
-        self._loader = Loader(self.writers, lambda: self.on_load()) if self.writers else None
+        sources = [*self.writers, *([peers] if peers else [])]
+        self._loader = Loader(sources, lambda: self.on_load()) if sources else None
+        self._journal: Journal | None = None
+        self._reading = threading.Lock()  # held while another thread reads a page of the pool
+
+    def fetch(self, keys: Sequence[Key]) -> Iterator[Bytes]:
+        """The pool as a `Source`, for any thread. The caller must take each page at once, since eviction waits."""
+        for key in keys:
+            with self._reading:
+                if self._memory is None or not (pages := self.pool.match([key])):
+                    return
+                yield self._memory[pages[0]]
+
+    def keep_journal(self, journal: Journal, spaces: Sequence[Space]) -> None:
+        """Call it while the pool is empty. Of what earlier processes left, only `spaces` are entered."""
+        self._journal = journal
+        for writer in self.writers:
+            writer.keep_journal(journal, spaces)
 
     def match(self, chain: Chain, limit: int) -> list[int]:
         """The pool's pages for a chain's first `limit`, as far as it has them."""
@@ -130,11 +152,17 @@ class PrefixCache:
         pages = enumerate(chain.page_table[first : chain.published].tolist(), first)
         offers = [(chain.label(d), self._stamp(chain, d), page) for d, page in pages if self.pool.has_key(page)]
         for label, _, _ in offers:
-            self._history.note(label)
+            self._history.note(label, chain.group)
+            if self._journal:
+                self._journal.stored(label, self.name)
         for writer in self.writers if offers else ():
             writer.offer(offers)
 
-    def _rescue(self, key: Key) -> None:
+    def _dropping(self, key: Key) -> None:
+        with self._reading:  # the key is gone by now, so only a reader that was under way can have the page
+            pass
+        if self._journal:
+            self._journal.removed(key, self.name)
         for writer in self.writers:
             writer.rescue(key)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -43,6 +43,7 @@ class Tier(Source, Protocol):
     """A source that also keeps pages. One thread at a time calls the methods below."""
 
     capacity: int  # bytes
+    on_drop: Callable[[Key], None]  # hears of pages that it evicts or finds missing
 
     @property
     def used(self) -> int: ...
@@ -54,3 +55,6 @@ class Tier(Source, Protocol):
         """Takes over `data`, evicting only pages with lower stamps. False if the page was not kept."""
 
     def forget(self, space: Space) -> None: ...
+
+    def labels(self, space: Space) -> Iterator[Label]:
+        """The pages that it had before this process started."""

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from kvell.cache.events.journal import Journal
 from kvell.cache.eviction import Stamp
 from kvell.cache.keys import Key, Label, Space, space_of
 from kvell.cache.tier import Bytes, PageMemory, Tier
@@ -33,6 +34,7 @@ class WriteBehind:
     def __init__(self, tier: Tier, memory: PageMemory) -> None:
         self.tier, self.name, self._memory = tier, tier.name, memory
         self.written = self.skipped = 0  # pages
+        self._journal: Journal | None = None
         self._changed = threading.Condition()  # guards the three fields below
         self._queue: OrderedDict[Key, Offer] = OrderedDict()  # the first stays until it is written
         self._rescued_bytes = 0
@@ -76,6 +78,20 @@ class WriteBehind:
                 self._dequeue(offer)
         with self._writing:
             self.tier.forget(space)
+            if self._journal:
+                self._journal.forget(space, self.name)
+
+    def keep_journal(self, journal: Journal, spaces: Sequence[Space]) -> None:
+        """Enters what the tier holds of these spaces, in the background, and every change from now on."""
+
+        def enter() -> None:
+            with self._writing:
+                labels = [label for space in spaces for label in self.tier.labels(space)]
+                for label in sorted(labels, key=lambda label: label.depth):
+                    journal.stored(label, self.name)
+
+        self._journal, self.tier.on_drop = journal, lambda key: journal.removed(key, self.name)
+        threading.Thread(target=enter, name=f"kvell-{self.name}-lister", daemon=True).start()
 
     def flush(self, deadline: float) -> None:
         """Waits for the queue to empty, until `deadline` on the monotonic clock."""
@@ -108,7 +124,8 @@ class WriteBehind:
                 stamp = offer.stamp
             try:
                 with self._writing:
-                    self._write(offer, stamp)
+                    if self._write(offer, stamp) and self._journal:
+                        self._journal.stored(offer.label, self.name)
             except Exception:  # the cache is never required
                 if not failed:
                     logger.exception("The %s cache could not take a page", self.name)
@@ -117,14 +134,14 @@ class WriteBehind:
                 if offer.stamp == stamp:  # else it was offered again meanwhile
                     self._dequeue(offer)
 
-    def _write(self, offer: Offer, stamp: Stamp) -> None:
+    def _write(self, offer: Offer, stamp: Stamp) -> bool:
+        """Whether the tier has the page now."""
         if self.tier.touch(offer.label.key, stamp):
-            return
+            return True
         with self._changed:
             if self._queue.get(offer.label.key) is not offer:
-                return
+                return False
             data = self._memory[offer.page].copy() if offer.rescued is None else offer.rescued
-        if self.tier.store(offer.label, stamp, data):
-            self.written += 1
-        else:
-            self.skipped += 1
+        stored = self.tier.store(offer.label, stamp, data)
+        self.written, self.skipped = self.written + stored, self.skipped + (not stored)
+        return stored

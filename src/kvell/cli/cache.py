@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -78,6 +79,8 @@ def _open(cache_dir: str | None) -> Iterator[Folder]:
 
     folder = Folder(cache_dir)
     try:
+        if not folder.root.exists():
+            print(f"kvell: {folder.cache_dir} holds no cache. Is --cache-dir right?", file=sys.stderr)
         yield folder
     except BrokenPipeError:
         raise

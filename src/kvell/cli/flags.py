@@ -22,14 +22,14 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     for option in fields(EngineOptions):
         about = option.metadata
         flag = typer.Option(
-            option.default,
+            None if about["kind"] == "URL" else option.default,
             flag_name(option.name),
             envvar=f"KVELL_{option.name.upper()}",
             metavar=about["kind"],
             help=about["help"],
             rich_help_panel="Engine",
         )
-        kind = {"N": int, "MS": float}.get(about["kind"], str)
+        kind = {"N": int, "MS": float, "URL": list[str]}.get(about["kind"], str)
         parameters.append(inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=flag, annotation=kind))
 
     @wraps(command)

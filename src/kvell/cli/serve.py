@@ -6,13 +6,16 @@ import re
 import socket
 import sys
 from contextlib import closing
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kvell.cli.flags import Model
 from kvell.engine.options import DEFAULT_MODEL, EngineOptions, format_size
 from kvell.errors import OptionError
+
+if TYPE_CHECKING:
+    from kvell.engine.core import Engine
 
 
 def serve(
@@ -27,28 +30,41 @@ def serve(
         list[str] | None,
         typer.Option(envvar="KVELL_API_KEY", help="A key that requests must carry. Repeat it; each is a tenant."),
     ] = None,
+    kv_events: Annotated[
+        str,
+        typer.Option(
+            envvar="KVELL_KV_EVENTS", help="Tell routers what is cached, prompts included: off, on, or a ZMQ address."
+        ),
+    ] = "off",
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
-    from kvell.cache.disk.folder import Folder
     from kvell.engine.core import Engine
 
     if not all(re.fullmatch(r"[!-~]+", key) for key in api_key or ()):
         raise OptionError("--api-key must be printable ASCII without spaces, and not empty.")
     # The port comes first, so that a taken one is reported before a long download.
     with _listen(host, port) as listener, closing(Engine(model, options)) as engine:
+        from kvell.server import Cluster, ServerSettings
         from kvell.server import serve as run_server
 
-        facts, name = engine.describe(), served_model_name or model
-        address = f"[{host}]" if ":" in host else host
-        disk = f"up to {format_size(facts['disk_cache'])} in {Folder(options.cache_dir).cache_dir}"
-        print(
-            f"Serving {name} at http://{address}:{listener.getsockname()[1]}/v1\n"
-            f"  quant {facts['quant']}, {facts['isa']} kernels, threads {facts['threads']}, "
-            f"context {facts['max_model_len']} tokens, KV pool {format_size(facts['kv_cache'])}\n"
-            f"  disk cache {disk if facts['disk_cache'] else 'off'}, draft {facts['draft']}",
-            file=sys.stderr,
-        )
-        run_server(engine, listener, name, api_key or ())
+        address, port = listener.getsockname()[:2]
+        name = served_model_name or model
+        settings = ServerSettings(name=name, host=address, port=port, api_keys=api_key or (), kv_events=kv_events)
+        with closing(Cluster(engine, settings)) as cluster:
+            print(f"Serving {name} at http://{settings.authority(port)}/v1\n{_summary(engine)}", file=sys.stderr)
+            run_server(engine, listener, cluster, settings)
+
+
+def _summary(engine: Engine) -> str:
+    from kvell.cache.disk.folder import Folder
+
+    facts = engine.describe()
+    disk = f"up to {format_size(facts['disk_cache'])} in {Folder(engine.options.cache_dir).cache_dir}"
+    return (
+        f"  quant {facts['quant']}, {facts['isa']} kernels, threads {facts['threads']}, "
+        f"context {facts['max_model_len']} tokens, KV pool {format_size(facts['kv_cache'])}\n"
+        f"  disk cache {disk if facts['disk_cache'] else 'off'}, draft {facts['draft']}"
+    )
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -36,6 +36,7 @@ class Choice(Draftable):
     ) -> None:
         super().__init__(prompt, len(prompt) + max_tokens, root, PAGE_TOKENS, job.terms, sampling.prompt_logprobs >= 0)
         self.job, self.index, self.sampling = job, len(job.choices), sampling
+        self.group: int = job.choices[0].group if job.choices else self.group
         self.first_token_at: float | None = None
         self.last_token_at = 0.0
         self.started = False

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import logging
 import math
-import mmap
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvell.backends.cpu import CpuBackend
 from kvell.backends.machine import available_memory
 from kvell.backends.step import PAGE_TOKENS
-from kvell.cache.keys import root_key, space_of
+from kvell.cache.events.journal import Journal
+from kvell.cache.keys import Key, root_key, space_of
 from kvell.cache.prefix import PrefixCache
+from kvell.cache.tier import Source
 from kvell.engine.choice import Choice, Job, Listener
 from kvell.engine.drafting import find_draft_model, make_drafter
 from kvell.engine.loop import StepLoop
@@ -23,7 +24,7 @@ from kvell.engine.options import EngineOptions, format_size
 from kvell.engine.progress import progress_bar
 from kvell.engine.sizing import context_wanted, pool_pages, step_cost, step_limits
 from kvell.engine.stats import Stats
-from kvell.engine.tiers import lower_tiers, tier_stats
+from kvell.engine.tiers import borrower, lower_tiers, tier_stats
 from kvell.errors import EngineStoppedError, OptionError, RequestError
 from kvell.models import find_model, load_model
 from kvell.sampling.params import SamplingParams
@@ -37,8 +38,17 @@ logger = logging.getLogger("kvell")
 
 Prompt = str | Sequence[int]
 
-_READY_BYTES = 96 << 20  # of the pool are touched at start, if the disk has that much to load into them
 _NO_TARGET_MS = 1e12  # larger targets mean none, and would overflow the arithmetic on them
+
+
+class Caller(NamedTuple):
+    """What a server knows of a request beyond its parameters."""
+
+    tenant: str | None = None
+    hands_over: bool = False  # another server will carry on from its prompt
+
+
+LOCAL = Caller()
 
 
 class Engine:
@@ -66,8 +76,6 @@ class Engine:
             logger.warning(message, format_size(pages.nbytes), context, self.max_model_len)
 
         tiers, limits = lower_tiers(options, name, page_bytes), step_limits(options)
-        # First touching memory can take longer than reading a page from disk, in a virtual machine above all.
-        pages.reshape(-1)[: min(_READY_BYTES, sum(tier.used for tier in tiers)) : mmap.PAGESIZE] = 0
         capacities = {tier.name: tier.capacity for tier in tiers}
         self._facts = {
             "device": "cpu",
@@ -81,8 +89,10 @@ class Engine:
             "disk_cache": capacities.get("disk", 0),
         }
         self._fingerprint = backend.fingerprint
-        self._cache = PrefixCache(len(pages), PAGE_TOKENS, pages, tiers)
-        self._scheduler = Scheduler(self._cache, limits, step_cost(backend.cost, options.quant))
+        cost = step_cost(backend.cost, options.quant)
+        self._borrower = borrower(options, page_bytes, cost)
+        self._cache = PrefixCache(len(pages), PAGE_TOKENS, pages, tiers, peers=self._borrower)
+        self._scheduler = Scheduler(self._cache, limits, cost)
         self.stats = Stats(PAGE_TOKENS, len(pages), partial(tier_stats, self._cache, page_bytes))
         drafter = make_drafter(options, draft_model, backend, self._scheduler)
         speculator = Speculator(drafter, self._scheduler, self.vocab_size) if drafter else None
@@ -99,7 +109,7 @@ class Engine:
         return self._loop.backend
 
     def describe(self) -> dict[str, Any]:
-        shown = ("quant", "max_num_seqs", "max_waiting", "slo_ttft_ms", "slo_tbt_ms")
+        shown = ("quant", "max_num_seqs", "max_waiting", "slo_ttft_ms", "slo_tbt_ms", "role")
         settings = {name: getattr(self.options, name) for name in shown}
         return {"max_model_len": self.max_model_len, **settings, **self._facts}
 
@@ -125,7 +135,7 @@ class Engine:
         params: SamplingParams,
         listener: Listener,
         bounded: bool = True,
-        tenant: str | None = None,
+        caller: Caller = LOCAL,
     ) -> Job:
         """Queues `params.n` choices for each encoded prompt, all or none. Only `bounded` jobs mind max_waiting."""
         limit = self.options.max_waiting if bounded else None
@@ -134,8 +144,8 @@ class Engine:
             raise RequestError(message, "prompt" if len(prompts) > 1 else "n")
         lengths = [self._output_limit(len(prompt), params) for prompt in prompts]
         shared = resolve(params, self._model.sampling_defaults, self._eos_tokens, self.vocab_size)
-        job = Job(listener, params, self._terms(params, tenant), frozenset(shared.stop_tokens), time.monotonic())
-        root = root_key(self._fingerprint, tenant, params.cache_salt)
+        job = Job(listener, params, self._terms(params, caller), frozenset(shared.stop_tokens), time.monotonic())
+        root = self.root_key(caller.tenant, params.cache_salt)
         for prompt, max_tokens in zip(prompts, lengths, strict=True):
             for number in range(params.n):
                 text = TextStream(
@@ -153,9 +163,20 @@ class Engine:
     def cancel(self, job: Job) -> None:
         self._loop.cancel(job)
 
+    def root_key(self, tenant: str | None = None, salt: str | None = None) -> Key:
+        return root_key(self._fingerprint, tenant, salt)
+
+    def own_tiers(self) -> list[Source]:
+        """All but the peers, fastest first."""
+        return [self._cache, *self._cache.writers]
+
+    def keep_journal(self, journal: Journal, tenants: Sequence[str | None]) -> None:
+        """Call it before the first request."""
+        self._cache.keep_journal(journal, [space_of(self.root_key(tenant)) for tenant in tenants])
+
     def reset_prefix_cache(self, tenant: str | None = None) -> None:
         """Forgets one tenant's pages for this model, in every tier."""
-        space = space_of(root_key(self._fingerprint, tenant))
+        space = space_of(self.root_key(tenant))
         self._loop.forget(space)
         self._cache.forget_below(space)
 
@@ -165,10 +186,13 @@ class Engine:
 
     def close(self) -> None:
         self._loop.close()
+        if self._borrower:
+            self._borrower.close()
 
-    def _terms(self, params: SamplingParams, tenant: str | None) -> Terms:
+    def _terms(self, params: SamplingParams, caller: Caller) -> Terms:
         first_token = _seconds(params.slo_ttft_ms or self.options.slo_ttft_ms)
-        return Terms(tenant, int(params.priority), first_token, _seconds(params.slo_tbt_ms or self.options.slo_tbt_ms))
+        pause = _seconds(params.slo_tbt_ms or self.options.slo_tbt_ms)
+        return Terms(caller.tenant, int(params.priority), first_token, pause, caller.hands_over)
 
     def _output_limit(self, prompt_tokens: int, params: SamplingParams) -> int:
         if not prompt_tokens:

@@ -17,6 +17,7 @@ from kvell.backends.step import Prediction, Work
 from kvell.cache.keys import Space
 from kvell.cache.loader import Load
 from kvell.engine.choice import Choice, Job
+from kvell.engine.headroom import Headroom
 from kvell.engine.outputs import Completion
 from kvell.engine.stats import Stats
 from kvell.errors import EngineStoppedError, KvellError, ModelError, QueueFullError
@@ -27,7 +28,7 @@ from kvell.speculative.speculator import Speculator
 logger = logging.getLogger("kvell")
 
 _LOOK_UP_SECONDS = 0.001  # a step waits this long for a look-up in the lower tiers, since a miss takes less
-_LOAD_CHECK_SECONDS = 0.1  # how often an idle loop looks for a load that has stalled
+_RETRY_SECONDS = 0.1  # between plans while no request can run, so that a stalled load is given up
 
 
 class StepLoop:
@@ -41,6 +42,10 @@ class StepLoop:
     ) -> None:
         self.backend, self._pages, self._scheduler, self._stats = backend, pages, scheduler, stats
         self._speculator = speculator
+        self._headroom = Headroom(scheduler.cache.pool, pages)
+        if any(writer.tier.used for writer in scheduler.cache.writers):  # the first request may load a lot at once
+            while self._headroom.extend():
+                pass
         self._outbox: dict[Job, list[Completion]] = {}
 
         self._changed = threading.Condition()  # guards the five fields below
@@ -122,11 +127,8 @@ class StepLoop:
         for loading in self._scheduler.loading.values():
             loading.load.end()
         self._scheduler.cache.close()
-        del (
-            self.backend,
-            self._pages,
-            self._speculator,
-        )  # a closed engine gives its memory back, whoever still refers to it
+        # A closed engine gives its memory back, whoever still refers to it.
+        del self.backend, self._pages, self._speculator, self._headroom
 
     def _turn(self) -> None:
         scheduler, stats = self._scheduler, self._stats
@@ -148,8 +150,10 @@ class StepLoop:
         # Listeners wake other threads. Doing that last lets them run during the native call instead of delaying it.
         self._deliver()
         if not spans:
+            if not scheduler.running and self._headroom.extend():
+                return
             with self._changed:
-                timeout = _LOAD_CHECK_SECONDS if scheduler.loading else None
+                timeout = _RETRY_SECONDS if scheduler.running or scheduler.waiting else None
                 self._changed.wait_for(
                     lambda: self._arrivals or self._commands or self._load_ended or self.stopped, timeout
                 )

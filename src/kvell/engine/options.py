@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from os import PathLike
 from typing import Any
+from urllib.parse import urlsplit
 
 from kvell.errors import OptionError
 
@@ -37,8 +40,8 @@ def flag_name(name: str) -> str:
 
 
 def _option(default: object, kind: str, help: str, **limits: object) -> Any:
-    """`kind` is N (a whole number, up to `most`), MS, SIZE, PATH, or NAME (one of `choices`, if given)."""
-    return field(default=default, metadata={"kind": kind, "help": help, **limits})
+    """`kind` is N (a whole number, up to `most`), MS, SIZE, PATH, URL, SECRET, or NAME (one of `choices`, if given)."""
+    return field(default=default, repr=kind != "SECRET", metadata={"kind": kind, "help": help, **limits})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +66,14 @@ class EngineOptions:
         None, "PATH", "Where the disk cache is. Default: your cache folder."
     )
     draft: str | PathLike[str] = _option("ngram", "PATH", "Speculative decoding: off, ngram, or a draft model.")
+    role: str = _option(
+        "mixed", "NAME", "mixed, or one half of a pair: prefill, decode.", choices=("mixed", "prefill", "decode")
+    )
+    peer: Sequence[str] = _option((), "URL", "A server to borrow cached pages from. Repeat it for more.")
+    cluster_key: str | None = _option(None, "SECRET", "Shared by peers and routers; needed beyond loopback.")
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "peer", _peer_urls(self.peer))
         for option in fields(self):
             value, flag, about = getattr(self, option.name), flag_name(option.name), option.metadata
             if value is None and option.default is None:
@@ -78,5 +87,19 @@ class EngineOptions:
                 raise OptionError(f"{flag} must be a number of milliseconds above 0, not {value!r}.")
             if about["kind"] == "PATH" and not (isinstance(value, str | PathLike) and "\0" not in str(value)):
                 raise OptionError(f"{flag} must be a name or a path, not {value!r}.")
+            if about["kind"] == "SECRET" and not (isinstance(value, str) and value and value.isprintable()):
+                raise OptionError(f"{flag} must be printable text, and not empty.")
             if "choices" in about and value not in about["choices"]:
                 raise OptionError(f"{flag} must be one of {', '.join(about['choices'])}, not {value!r}.")
+
+
+def _peer_urls(given: object) -> tuple[str, ...]:
+    urls = tuple(given) if isinstance(given, list | tuple) else () if given is None else (given,)
+    for url in urls:
+        with suppress(ValueError):
+            parts = urlsplit(url if isinstance(url, str) and re.fullmatch(r"[!-~]+", url) else "")
+            plain = not (parts.query or parts.fragment or parts.username) and parts.port != 0
+            if parts.scheme in ("http", "https") and parts.hostname and parts.hostname.encode("idna") and plain:
+                continue
+        raise OptionError(f"--peer must be a server's address, such as http://10.0.0.2:8000, not {url!r}.")
+    return urls

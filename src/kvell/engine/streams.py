@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Self
 
-from kvell.engine.core import Engine
+from kvell.engine.core import LOCAL, Caller, Engine
 from kvell.engine.outputs import Completion
 from kvell.errors import KvellError
 from kvell.sampling.params import SamplingParams
@@ -22,12 +22,12 @@ class _Stream:
         prompts: Sequence[Sequence[int]],
         params: SamplingParams,
         bounded: bool,
-        tenant: str | None = None,
+        caller: Caller = LOCAL,
     ) -> None:
         self._engine = engine
         self._inbox: deque[list[Completion] | KvellError] = deque()
         self._unfinished = len(prompts) * params.n
-        self._job = engine.submit(prompts, params, self._receive, bounded, tenant)
+        self._job = engine.submit(prompts, params, self._receive, bounded, caller)
 
     def close(self) -> None:
         """Cancels whatever has not finished."""
@@ -82,10 +82,10 @@ class AsyncStream(_Stream):
         prompts: Sequence[Sequence[int]],
         params: SamplingParams,
         bounded: bool = True,
-        tenant: str | None = None,
+        caller: Caller = LOCAL,
     ) -> None:
         self._news, self._event_loop = asyncio.Event(), asyncio.get_running_loop()
-        super().__init__(engine, prompts, params, bounded, tenant)
+        super().__init__(engine, prompts, params, bounded, caller)
 
     def __aiter__(self) -> Self:
         return self

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import logging
+import math
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from kvell.backends.step import PAGE_TOKENS
 from kvell.cache.disk.folder import Folder
 from kvell.cache.disk.store import DiskTier
 from kvell.cache.host import HostTier
@@ -12,6 +16,12 @@ from kvell.cache.tier import Tier
 from kvell.engine.options import EngineOptions, format_size, parse_size
 from kvell.engine.stats import TierStats
 from kvell.errors import OptionError
+from kvell.scheduler.cost import StepCost
+
+if TYPE_CHECKING:
+    from kvell.cache.peer.borrower import Borrower
+
+logger = logging.getLogger("kvell")
 
 
 def lower_tiers(options: EngineOptions, model: str, page_bytes: int) -> list[Tier]:
@@ -24,6 +34,18 @@ def lower_tiers(options: EngineOptions, model: str, page_bytes: int) -> list[Tie
         about = {"model": str(Path(model).absolute()) if Path(model).is_dir() else model, "quant": options.quant}
         tiers.append(DiskTier(Folder(options.cache_dir), disk, budget, page_bytes, about))
     return tiers
+
+
+def borrower(options: EngineOptions, page_bytes: int, cost: StepCost) -> Borrower | None:
+    if not options.peer:
+        if options.role == "decode":
+            logger.warning("--role decode has no --peer to borrow from, so it will read every prompt itself.")
+        return None
+    from kvell.cache.peer.borrower import Borrower  # here, to keep the transfer library out of other start-ups
+
+    # A decode server borrows however slow that is, since reading a prompt would hold up its streams.
+    page_work = math.inf if options.role == "decode" else PAGE_TOKENS
+    return Borrower(options.peer, page_bytes, options.cluster_key, lambda: cost.rate * page_work)
 
 
 def tier_stats(cache: PrefixCache, page_bytes: int) -> list[TierStats]:

@@ -45,7 +45,15 @@ def verify(model: str, options: EngineOptions) -> Iterator[Verdict]:
     """Each path is compared with running the requests one at a time, from an empty cache."""
 
     def start(**changes: Any) -> closing[Engine]:
-        return closing(Engine(model, replace(options, **{"host_cache": 0, "disk_cache": 0, "draft": "off", **changes})))
+        return closing(
+            Engine(
+                model,
+                replace(
+                    options,
+                    **{"host_cache": 0, "disk_cache": 0, "draft": "off", "role": "mixed", "peer": (), **changes},
+                ),
+            )
+        )
 
     # A folder of its own, since the user's would turn the reference run into a cache hit.
     with TemporaryDirectory() as scratch:

@@ -67,8 +67,10 @@ class Scheduler:
 
         active = [request for request in self.running if not request.paused and request.computed < request.known]
         budget = Budget(self.limits, self.cost, [request for request in active if request.streaming])
-        # Admitting right after a preemption would only cause the next.
-        self._plan_prompts(budget, [r for r in active if not r.streaming], admitting=self.preemptions == preemptions)
+        started = [request for request in active if not request.streaming]
+        if started or self.waiting:
+            # Admitting right after a preemption would only cause the next.
+            self._plan_prompts(budget, started, admitting=self.preemptions == preemptions)
         return [span for span in budget.spans() if span.request in self.running]
 
     def advance(self, span: Span) -> None:
@@ -94,7 +96,7 @@ class Scheduler:
         if oldest:
             budget.give(oldest, share=0.5)
         admitting &= len(self.running) < self.limits.running or len(self._turns.tenants) > 1
-        closed = set() if admitting else set(self._turns.tenants)
+        closed, preemptions = set() if admitting else set(self._turns.tenants), self.preemptions
         for request in self._turns.order(started[1:], closed):
             if oldest and request.terms.tenant == oldest.terms.tenant and request.rank[:2] > oldest.rank[:2]:
                 budget.give(oldest)
@@ -108,6 +110,8 @@ class Scheduler:
                     shares = self._shares()
                     share = shares.of(request.terms.tenant)
                     closed.update(tenant for tenant in self._turns.tenants if shares.of(tenant) >= share)
+                elif self.preemptions > preemptions:  # its victims must not come back while they have a span
+                    closed.update(self._turns.tenants)
             if request in self.running and not request.paused:
                 budget.give(request)
         if oldest:
@@ -198,6 +202,8 @@ class Scheduler:
         if request.reuse is None:
             pages = Counter(["device"] * request.published + loaded)
             miss = self.cache.review(request, found, self._reusable(request), damaged)
+            if request.terms.handed_over:
+                request.recurring = len(request.page_table)
             request.reuse = Reuse({tier: pages[tier] * size for tier in TIER_NAMES}, miss)
         request.computed = found * size
         self.cache.publish(request, found)

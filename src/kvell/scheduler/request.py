@@ -20,6 +20,7 @@ class Terms:
     priority: int = 0  # lower goes first
     first_token_seconds: float = math.inf
     pause_seconds: float = math.inf  # the longest wait between two tokens
+    handed_over: bool = False  # another server is about to borrow its pages
 
 
 class Reuse(NamedTuple):

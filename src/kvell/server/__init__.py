@@ -1,6 +1,7 @@
 """The HTTP server: OpenAI's API and vLLM's extensions over one engine."""
 
-from kvell.server.app import create_app
+from kvell.server.cluster import Cluster
 from kvell.server.runner import serve
+from kvell.server.settings import ServerSettings
 
-__all__ = ["create_app", "serve"]
+__all__ = ["Cluster", "ServerSettings", "serve"]

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kvell.cache.tier import TIER_NAMES
-from kvell.engine.core import Engine
+from kvell.engine.core import Caller, Engine
 from kvell.engine.outputs import Completion, Usage, join
 from kvell.engine.streams import AsyncStream
 from kvell.errors import KvellError
@@ -31,17 +31,17 @@ _INLINE_WORK = 500  # tokens and logprobs that take about a millisecond to write
 class Answer(Response):
     """The generation lives exactly as long as this response is being sent, so a disconnect cancels it."""
 
-    def __init__(self, engine: Engine, generation: Generation) -> None:
+    def __init__(self, engine: Engine, generation: Generation, hand_over: Json | None) -> None:
         super().__init__()
+        self._extras = {"kv_transfer_params": hand_over} if hand_over else {}
         self._engine, self._generation = engine, generation
         self._usages: dict[int, Usage] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self._generation
+        caller = Caller(tenant_of(scope), hands_over=bool(self._extras))
         # The engine refuses a request here, while an error status can still be sent.
-        with closing(
-            AsyncStream(self._engine, generation.prompts, generation.params, tenant=tenant_of(scope))
-        ) as stream:
+        with closing(AsyncStream(self._engine, generation.prompts, generation.params, caller=caller)) as stream:
             deliver = self._send_events if generation.stream else self._send_whole
             delivery = asyncio.create_task(deliver(stream, send))
             disconnect = asyncio.create_task(_wait_for_disconnect(receive))
@@ -74,7 +74,9 @@ class Answer(Response):
         pieces = [piece async for arrived in stream for piece in arrived]
         choices = join(pieces) if len(pieces) <= _INLINE_WORK else await asyncio.to_thread(join, pieces)
         self._usages = {choice.index: choice.usage for choice in choices if choice.usage}
-        opening = dump({**self._generation.writer.head(), "usage": self._usage()})[:-1] + b',"choices":['
+        opening = (
+            dump({**self._generation.writer.head(), **self._extras, "usage": self._usage()})[:-1] + b',"choices":['
+        )
         if self._work(choices) <= _INLINE_WORK:
             body = opening + b",".join(map(self._choice, choices)) + b"]}"
             headers = [*_JSON_HEADERS, (b"content-length", b"%d" % len(body))]
@@ -94,6 +96,8 @@ class Answer(Response):
         if piece.usage:
             self._usages[piece.index] = piece.usage
         chunk = {**self._generation.writer.head(), "choices": [self._generation.writer.choice(piece)]}
+        if piece.usage:
+            chunk |= self._extras
         if self._generation.include_usage:
             chunk["usage"] = None
         return event(chunk)

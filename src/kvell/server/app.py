@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 from starlette.applications import Starlette
@@ -14,22 +14,25 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from kvell.cache.peer.messages import PATH as OFFER_PATH
 from kvell.engine.core import Engine
 from kvell.errors import EngineStoppedError, KvellError
 from kvell.server import chat, completions, tokens
 from kvell.server.answer import Answer
 from kvell.server.auth import RequireKey, tenant_of
 from kvell.server.body import parse_body, read_body
+from kvell.server.cluster import Cluster
 from kvell.server.generation import Generation
 from kvell.server.schemas import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from kvell.server.settings import ServerSettings
 from kvell.server.wire import Json, UnknownModelError, answer_error, json_response
 
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
-def create_app(engine: Engine, served_model_name: str, api_keys: Sequence[str] = ()) -> Starlette:
-    """An ASGI application over `engine`, which the caller goes on owning and must close."""
-    service = _Service(engine, served_model_name)
+def create_app(engine: Engine, cluster: Cluster, settings: ServerSettings) -> Starlette:
+    """An ASGI application over `engine` and `cluster`, which the caller goes on owning and must close."""
+    service = _Service(engine, cluster, settings.name)
     routes = [
         service.post("/v1/chat/completions", ChatBody, chat.translate),
         service.post("/v1/completions", CompletionBody, completions.translate),
@@ -43,31 +46,46 @@ def create_app(engine: Engine, served_model_name: str, api_keys: Sequence[str] =
         Route("/metrics", service.metrics),
         Route("/server_info", service.server_info),
         Route("/reset_prefix_cache", service.reset_prefix_cache, methods=["POST"]),
+        Route(OFFER_PATH, cluster.offer, methods=["POST"]),
+        Route("/kv/snapshot", cluster.snapshot),
     ]
     # Starlette logs the traceback of an error that only the handler for Exception takes.
     handlers = {KvellError: answer_error, HTTPException: answer_error, Exception: answer_error}
-    middleware = [Middleware(RequireKey, keys=api_keys)] if api_keys else []
+    middleware = [Middleware(RequireKey, settings.api_keys, service.needs_no_key)] if settings.api_keys else []
     return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
 
 class _Service:
-    def __init__(self, engine: Engine, name: str) -> None:
-        self._engine, self._name = engine, name
+    def __init__(self, engine: Engine, cluster: Cluster, name: str) -> None:
+        self._engine, self._cluster, self._name = engine, cluster, name
         self._created = int(time.time())
 
     def post(self, path: str, schema: type[AnyBody], handle: Callable[[Engine, AnyBody], object]) -> Route:
         """A route with a JSON body. `handle` runs in a thread, and returns a generation to run or the JSON to send."""
 
-        def prepare(data: bytes) -> Response:
+        def prepare(data: bytes, tenant: str | None) -> Response:
             body = parse_body(data, schema)
-            body.model = self._check_model(body.model or self._name)
+            body.model, body.tenant = self._check_model(body.model or self._name), tenant
             result = handle(self._engine, body)
-            return Answer(self._engine, result) if isinstance(result, Generation) else json_response(result)
+            if not isinstance(result, Generation):
+                return json_response(result)
+            transfer = getattr(body, "kv_transfer_params", None)
+            hand_over = (
+                self._cluster.hand_over(len(result.prompts[0])) if transfer and transfer.do_remote_decode else None
+            )
+            return Answer(self._engine, result, hand_over)
 
         async def endpoint(request: Request) -> Response:
-            return await asyncio.to_thread(prepare, await read_body(request))
+            return await asyncio.to_thread(prepare, await read_body(request), tenant_of(request.scope))
 
         return Route(path, endpoint, methods=["POST"])
+
+    def needs_no_key(self, request: Request) -> bool:
+        """Load balancers and scrapers carry no key, and peers and routers have the cluster's."""
+        path = request.scope["path"]
+        if path == "/server_info":
+            return self._cluster.publishing and self._cluster.admits(request)
+        return path in ("/health", "/metrics", OFFER_PATH, "/kv/snapshot")
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": [self._model_card()]})
@@ -79,7 +97,7 @@ class _Service:
     async def health(self, request: Request) -> Response:
         if not self._engine.healthy:
             raise EngineStoppedError("The engine has stopped.")
-        return json_response({"status": "ok"})
+        return json_response({"status": "ok", "epoch": self._cluster.epoch})
 
     async def metrics(self, request: Request) -> Response:
         from kvell.server.metrics import exposition  # here, to keep prometheus_client out of start-up
@@ -88,8 +106,8 @@ class _Service:
 
     async def server_info(self, request: Request) -> Response:
         engine = self._engine
-        sizes = {"max_model_len": engine.max_model_len, "vocab_size": engine.vocab_size}
-        return json_response({"model": engine.name, "served_model_name": self._name, **sizes, **engine.describe()})
+        facts = {"vocab_size": engine.vocab_size, **engine.describe(), **self._cluster.describe()}
+        return json_response({"model": engine.name, "served_model_name": self._name, **facts})
 
     async def reset_prefix_cache(self, request: Request) -> Response:
         await asyncio.to_thread(self._engine.reset_prefix_cache, tenant_of(request.scope))

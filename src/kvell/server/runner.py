@@ -6,7 +6,7 @@ import asyncio
 import gc
 import signal
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
@@ -14,15 +14,17 @@ import uvloop
 
 from kvell.engine.core import Engine
 from kvell.server.app import create_app
+from kvell.server.cluster import Cluster
+from kvell.server.settings import ServerSettings
 
 _DRAIN_SECONDS = 2  # for clients to read the ends of their answers at shutdown
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none reuses one as it closes
 
 
-def serve(engine: Engine, listener: socket.socket, served_model_name: str, api_keys: Sequence[str] = ()) -> None:
+def serve(engine: Engine, listener: socket.socket, cluster: Cluster, settings: ServerSettings) -> None:
     """Answer on a bound socket until SIGTERM or SIGINT, then close the engine and return. Call on the main thread."""
     config = uvicorn.Config(
-        create_app(engine, served_model_name, api_keys),
+        create_app(engine, cluster, settings),
         http="httptools",
         ws="none",
         lifespan="off",

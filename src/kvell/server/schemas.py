@@ -55,6 +55,7 @@ class Fields(BaseModel):
 
 class Body(Fields):
     model: str = ""
+    tenant: Any = None  # the server overwrites it, from the API key
 
 
 class StreamOptions(Fields):
@@ -63,6 +64,12 @@ class StreamOptions(Fields):
 
 class ResponseFormat(Fields):
     type: str
+
+
+class TransferParams(Fields):
+    """Addresses and block ids in it are never read."""
+
+    do_remote_decode: bool = False
 
 
 class SamplingFields(Fields):
@@ -99,8 +106,7 @@ class GenerationBody(Body, SamplingFields):
     best_of: Integer | None = None
     response_format: ResponseFormat | None = None
 
-    # Checked, and without effect.
-    kv_transfer_params: dict[str, Any] | None = None
+    kv_transfer_params: TransferParams | None = None
 
     allowed_token_ids: Unsupported = None
     bad_words: Unsupported = None

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from kvell.cache.keys import namespace
 from kvell.engine.core import Engine
 from kvell.errors import RequestError
 from kvell.server import chat, completions
 from kvell.server.logprobs import token_label
-from kvell.server.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from kvell.server.schemas import ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
 from kvell.server.translate import template_arguments
 from kvell.server.wire import Json
 from kvell.text import TextStream
@@ -38,8 +39,13 @@ def detokenize(engine: Engine, body: DetokenizeBody) -> Json:
 
 
 def render_completion(engine: Engine, body: CompletionBody) -> list[Json]:
-    return [{"model": body.model, "token_ids": prompt} for prompt in completions.translate(engine, body).prompts]
+    return [_rendered(engine, body, prompt) for prompt in completions.translate(engine, body).prompts]
 
 
 def render_chat(engine: Engine, body: ChatBody) -> Json:
-    return {"model": body.model, "token_ids": chat.encode(engine, body)}
+    return _rendered(engine, body, chat.encode(engine, body))
+
+
+def _rendered(engine: Engine, body: GenerationBody, prompt: list[int]) -> Json:
+    root, rendered = engine.root_key(body.tenant, body.cache_salt), {"model": body.model, "token_ids": prompt}
+    return rendered if root == engine.root_key() else rendered | {"cache_namespace": namespace(root)}

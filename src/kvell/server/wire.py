@@ -22,12 +22,17 @@ class UnauthorizedError(RequestError):
     """The request has no valid API key."""
 
 
+class ForbiddenError(RequestError):
+    """The route is for peers and routers."""
+
+
 class BodyTooLargeError(RequestError):
     """The request was refused before it was parsed."""
 
 
 _STATUS_AND_CODE: dict[type[Exception], tuple[int, str | None]] = {  # subclasses first
     UnauthorizedError: (401, "invalid_api_key"),
+    ForbiddenError: (403, "forbidden"),
     UnknownModelError: (404, "model_not_found"),
     BodyTooLargeError: (413, "request_too_large"),
     RequestError: (400, None),

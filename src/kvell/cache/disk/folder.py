@@ -23,6 +23,7 @@ from kvell.cache.keys import KEY_BYTES, SPACE_BYTES, Key, Space, space_of
 _SPACE_NAME = re.compile(f"[0-9a-f]{{{2 * SPACE_BYTES}}}")
 _FILE_NAME = re.compile(rf"[0-9a-f]{{{2 * (KEY_BYTES - SPACE_BYTES)}}}(\.kv|\.\w+{re.escape(PARTIAL_SUFFIX)})")
 _LEDGER = struct.Struct("<qqq")
+_LEDGER_NAME = "kvell-ledger"
 _DAY_SECONDS = 86400
 
 
@@ -40,10 +41,10 @@ class Entry(NamedTuple):
     def partial(self) -> bool:
         return self.path.endswith(PARTIAL_SUFFIX)
 
-    @property
-    def key(self) -> Key:
-        path = Path(self.path)
-        return bytes.fromhex(path.parent.name + path.stem)
+
+def key_of(path: str) -> Key:
+    file = Path(path)
+    return bytes.fromhex(file.parent.name + file.stem)
 
 
 @dataclass
@@ -68,10 +69,11 @@ class Folder:
         self.root.mkdir(0o700, exist_ok=True)
 
     def create_space(self, space: Space, about: Mapping[str, str]) -> None:
-        with suppress(FileExistsError):
-            self._about_path(space).parent.mkdir(0o700)
-            self._about_path(space).touch(0o600)
-            self._about_path(space).write_text(json.dumps(about))
+        path = self._about_path(space)
+        if not os.path.lexists(path):
+            path.parent.mkdir(0o700, exist_ok=True)
+            path.touch(0o600)
+            path.write_text(json.dumps(about))
 
     def about(self, space: Space) -> dict[str, str]:
         with suppress(OSError, ValueError, RecursionError):
@@ -105,7 +107,7 @@ class Folder:
     @contextmanager
     def ledger(self) -> Iterator[Ledger]:
         """Locks out other processes, and saves the changes. The system frees the lock of a process that dies."""
-        descriptor = os.open(self.root / "ledger", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        descriptor = os.open(self.root / _LEDGER_NAME, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             ledger = _parse_ledger(os.pread(descriptor, _LEDGER.size + 8, 0))
@@ -117,7 +119,7 @@ class Folder:
 
     def read_ledger(self) -> Ledger:
         try:
-            with (self.root / "ledger").open("rb") as file:
+            with (self.root / _LEDGER_NAME).open("rb") as file:
                 return _parse_ledger(file.read(_LEDGER.size + 8))
         except OSError:
             return Ledger()

@@ -6,23 +6,36 @@ import os
 import stat
 import struct
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_128
 
 from kvell.cache.eviction import Stamp
-from kvell.cache.keys import KEY_BYTES, Key, Label
+from kvell.cache.keys import KEY_BYTES, Key, Label, page_key
 from kvell.cache.tier import Bytes, DamagedPageError
 
 MAGIC, VERSION = b"KVELLKV\n", 1
 PARTIAL_SUFFIX = ".partial"
-# Magic, version, depth, bytes of KV, bytes of tokens, key, parent. The KV, the tokens and a checksum of it all follow.
 _HEADER = struct.Struct(f"<8sIIQQ{KEY_BYTES}s{KEY_BYTES}s")
 _CHECKSUM_BYTES = 16
 _MOST_TOKEN_BYTES = 1 << 22
 _PIECE_BYTES = 1 << 22
+
+
+class _Header(NamedTuple):
+    """The KV, the tokens and a checksum of it all follow."""
+
+    magic: bytes
+    version: int
+    depth: int
+    data_bytes: int
+    token_bytes: int
+    key: Key
+    parent: Key
 
 
 class NewerFormatError(DamagedPageError):
@@ -52,36 +65,47 @@ def write(path: Path, label: Label, stamp: Stamp, data: Bytes) -> None:
         raise
 
 
-def read(path: Path, key: Key, out: Bytes | None = None) -> Label:
+def read(path: Path, key: Key, out: Bytes | None = None) -> None:
     """Checks a file, and leaves its KV in `out` if given. Raises `OSError` or `DamagedPageError`."""
+    with _open(path, key) as (descriptor, header):
+        if out is not None and out.nbytes != header.data_bytes:
+            raise DamagedPageError("holds another page")
+        checksum = xxh3_128(_HEADER.pack(*header))
+        for start in range(0, header.data_bytes, _PIECE_BYTES):
+            end = min(header.data_bytes, start + _PIECE_BYTES)
+            piece = (np.empty(end - start, np.uint8) if out is None else out[start:end]).data
+            checksum.update(piece[: os.readv(descriptor, [piece])])
+        checksum.update(os.read(descriptor, header.token_bytes))
+        if os.read(descriptor, _CHECKSUM_BYTES) != checksum.digest():
+            raise DamagedPageError("wrong checksum")
+
+
+def read_label(path: Path, key: Key) -> Label:
+    """Does not read the KV. The key, being their hash, vouches for the parent and the tokens."""
+    with _open(path, key) as (descriptor, header):
+        tokens = os.pread(descriptor, header.token_bytes, _HEADER.size + header.data_bytes)
+    if page_key(header.parent, tokens) != key:
+        raise DamagedPageError("wrong tokens")
+    return Label(key, header.parent, header.depth, tokens)
+
+
+@contextmanager
+def _open(path: Path, key: Key) -> Iterator[tuple[int, _Header]]:
     # Without these flags, a pipe or a link in the file's place could block us or lead elsewhere.
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     try:
-        return _read(descriptor, key, out)
+        status = os.fstat(descriptor)
+        opening = os.read(descriptor, _HEADER.size) if stat.S_ISREG(status.st_mode) else b""
+        header = _Header(*_HEADER.unpack(opening.ljust(_HEADER.size, b"\0")))
+        if header.magic != MAGIC:
+            raise DamagedPageError("not a page file")
+        if header.version > VERSION:
+            raise NewerFormatError(f"written in format {header.version}; this release reads up to {VERSION}")
+        size = _HEADER.size + header.data_bytes + header.token_bytes + _CHECKSUM_BYTES
+        if status.st_size != size or header.token_bytes > _MOST_TOKEN_BYTES:
+            raise DamagedPageError("wrong length")
+        if header.key != key:
+            raise DamagedPageError("holds another page")
+        yield descriptor, header
     finally:
         os.close(descriptor)
-
-
-def _read(descriptor: int, key: Key, out: Bytes | None) -> Label:
-    status = os.fstat(descriptor)
-    header = os.read(descriptor, _HEADER.size) if stat.S_ISREG(status.st_mode) else b""
-    if not header.startswith(MAGIC):
-        raise DamagedPageError("not a page file")
-    _, version, depth, data_bytes, token_bytes, own_key, parent = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
-    if version > VERSION:
-        raise NewerFormatError(f"written in format {version}; this release reads up to {VERSION}")
-    if status.st_size != _HEADER.size + data_bytes + token_bytes + _CHECKSUM_BYTES or token_bytes > _MOST_TOKEN_BYTES:
-        raise DamagedPageError("wrong length")
-    if own_key != key or (out is not None and out.nbytes != data_bytes):
-        raise DamagedPageError("holds another page")
-
-    checksum = xxh3_128(header)
-    for start in range(0, data_bytes, _PIECE_BYTES):
-        end = min(data_bytes, start + _PIECE_BYTES)
-        piece = (np.empty(end - start, np.uint8) if out is None else out[start:end]).data
-        checksum.update(piece[: os.readv(descriptor, [piece])])
-    tokens = os.read(descriptor, token_bytes)
-    checksum.update(tokens)
-    if os.read(descriptor, _CHECKSUM_BYTES) != checksum.digest():
-        raise DamagedPageError("wrong checksum")
-    return Label(key, parent, depth, tokens)

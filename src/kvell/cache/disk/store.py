@@ -7,14 +7,14 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from kvell.cache.disk import page_file
-from kvell.cache.disk.folder import Folder, Ledger
+from kvell.cache.disk.folder import Folder, Ledger, key_of
 from kvell.cache.eviction import EvictionQueue, Stamp
 from kvell.cache.keys import Key, Label, Space, space_of
 from kvell.cache.tier import Bytes, DamagedPageError
@@ -36,6 +36,7 @@ class DiskTier:
     ) -> None:
         self.capacity, self.used = capacity, max(0, folder.read_ledger().used)
         self._folder, self._daily_budget, self._page_bytes, self._about = folder, daily_budget, page_bytes, about
+        self.on_drop: Callable[[Key], None] = lambda key: None
         self._order: EvictionQueue[str] = EvictionQueue()  # paths; the files' own stamps may be later
         self._scan_after = self._retry_after = 0.0
         self._warned: set[str] = set()
@@ -50,6 +51,7 @@ class DiskTier:
             try:
                 page_file.read(self._folder.path(key), key, buffer)
             except (FileNotFoundError, NotADirectoryError, PermissionError):
+                self.on_drop(key)
                 return
             except (OSError, DamagedPageError) as error:
                 self._discard_damaged(keys[done:])
@@ -94,6 +96,13 @@ class DiskTier:
             self._failed(error)
         self.used = max(0, self._folder.read_ledger().used)
 
+    def labels(self, space: Space) -> Iterator[Label]:
+        with suppress(OSError):
+            for entry in self._folder.entries(space):
+                with suppress(OSError, DamagedPageError):
+                    if not entry.partial:
+                        yield page_file.read_label(Path(entry.path), key_of(entry.path))
+
     def _reserve(self, ledger: Ledger, size: int, stamp: Stamp) -> bool:
         if ledger.used < 0 or not self._scan_after:
             self._scan(ledger)
@@ -121,6 +130,7 @@ class DiskTier:
                 status = os.lstat(path)
             except FileNotFoundError:
                 self._order.discard(path)
+                self.on_drop(key_of(path))
                 continue
             if status.st_mtime_ns > known:
                 self._order.add(path, status.st_mtime_ns)
@@ -129,6 +139,7 @@ class DiskTier:
                 return False
             else:
                 Path(self._order.pop()).unlink(missing_ok=True)
+                self.on_drop(key_of(path))
                 ledger.used -= status.st_size
         return ledger.used + size <= self.capacity
 
@@ -152,12 +163,13 @@ class DiskTier:
             except (FileNotFoundError, page_file.NewerFormatError):
                 continue
             except (OSError, DamagedPageError):
+                self.on_drop(key)
                 with suppress(OSError):
                     path.unlink()
 
     def _failed(self, error: OSError) -> None:
         self._retry_after = time.monotonic() + RETRY_SECONDS
-        cause = error.strerror or error
+        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror or error
         self._warn("write", f"cannot be written ({cause}); serving goes on. Use another --cache-dir, or --disk-cache 0")
 
     def _warn(self, kind: str, message: str) -> None:

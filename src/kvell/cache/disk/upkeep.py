@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvell.cache.disk import page_file
-from kvell.cache.disk.folder import Folder
+from kvell.cache.disk.folder import Folder, key_of
 from kvell.cache.keys import Space
 from kvell.cache.tier import DamagedPageError
 
@@ -38,7 +38,7 @@ def check(folder: Folder) -> Iterator[Finding]:
     for entry in (entry for space in folder.spaces() for entry in folder.entries(space) if not entry.partial):
         path = Path(entry.path)
         try:
-            page_file.read(path, entry.key)
+            page_file.read(path, key_of(entry.path))
         except FileNotFoundError:  # evicted meanwhile
             continue
         except OSError as error:

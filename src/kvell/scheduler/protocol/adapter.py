@@ -13,7 +13,7 @@ from typing import Self
 
 from kvell.cache.keys import root_key
 from kvell.cache.prefix import PrefixCache
-from kvell.errors import EngineStoppedError, OptionError
+from kvell.errors import EngineStoppedError, OptionError, RequestError
 from kvell.scheduler.budget import Limits
 from kvell.scheduler.core import Scheduler
 from kvell.scheduler.protocol import checks
@@ -128,6 +128,8 @@ class QueryScheduler:
 
         Raises `RequestError`, and changes nothing, if an update cannot be the result of a step that was handed out.
         """
+        if not isinstance(updates, Iterable):
+            raise RequestError(f"updates must be a list, empty at first, not a {type(updates).__name__}", "updates")
         updates = list(updates)
         with self._changed:
             for update in updates:

@@ -14,7 +14,7 @@ from kvell.cache.disk.folder import Folder
 from kvell.cache.disk.store import DiskTier
 from kvell.cache.eviction import Stamp
 from kvell.cache.host import HostTier
-from kvell.cache.keys import Key, Label, Space
+from kvell.cache.keys import Key, Label
 from kvell.cache.tier import Bytes, Tier
 from kvell.errors import OptionError
 from kvell.scheduler.protocol.settings import Settings, layout_of
@@ -26,34 +26,28 @@ _WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth")
 _LARGEST_HASHED = 16 << 20  # bytes
 
 
-class GatedDisk:
+class GatedDisk(DiskTier):
     """The disk tier under `load_from_disk` and `save_to_disk`. Without the first, it knows only its own pages."""
 
-    name = "disk"
-
-    def __init__(self, disk: DiskTier, load: bool, save: bool) -> None:
-        self.capacity, self._disk, self._load, self._save = disk.capacity, disk, load, save
+    def __init__(self, settings: Settings, page_bytes: int) -> None:
+        quota, budget = int(settings.disk_quota_GB * GB), int(settings.disk_write_budget_GB * GB)
+        about = {"model": settings.model_name, "quant": settings.quant_type}
+        super().__init__(Folder(settings.kvc2_root_path), quota, budget, page_bytes, about)
+        self._load, self._save = settings.load_from_disk, settings.save_to_disk
         self._own: set[Key] = set()
 
-    @property
-    def used(self) -> int:
-        return self._disk.used
-
     def fetch(self, keys: Sequence[Key]) -> Iterator[Bytes]:
-        return self._disk.fetch(list(itertools.takewhile(self._knows, keys)))
+        return super().fetch(list(itertools.takewhile(self._knows, keys)))
 
     def touch(self, key: Key, stamp: Stamp) -> bool:
         # Claiming a page that will not be saved spares the writer a copy.
-        return not self._save or (self._knows(key) and self._disk.touch(key, stamp))
+        return not self._save or (self._knows(key) and super().touch(key, stamp))
 
     def store(self, label: Label, stamp: Stamp, data: Bytes) -> bool:
-        kept = self._save and self._disk.store(label, stamp, data)
+        kept = self._save and super().store(label, stamp, data)
         if kept and not self._load:
             self._own.add(label.key)
         return kept
-
-    def forget(self, space: Space) -> None:
-        self._disk.forget(space)
 
     def _knows(self, key: Key) -> bool:
         return self._load or key in self._own
@@ -66,10 +60,7 @@ def tiers_for(settings: Settings, page_bytes: int) -> list[Tier]:
     if not settings.gpu_only and host_bytes >= page_bytes:
         tiers.append(HostTier(host_bytes, page_bytes))
     if _uses_disk(settings):
-        quota, budget = int(settings.disk_quota_GB * GB), int(settings.disk_write_budget_GB * GB)
-        about = {"model": settings.model_name, "quant": settings.quant_type}
-        disk = DiskTier(Folder(settings.kvc2_root_path), quota, budget, page_bytes, about)
-        tiers.append(GatedDisk(disk, settings.load_from_disk, settings.save_to_disk))
+        tiers.append(GatedDisk(settings, page_bytes))
     return tiers
 
 

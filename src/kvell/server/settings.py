@@ -1,0 +1,23 @@
+"""What a server is told beside its engine's options."""
+
+from __future__ import annotations
+
+import ipaddress
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    name: str  # of the model, in the API
+    host: str  # the IP address that is bound
+    port: int
+    api_keys: Sequence[str] = field(default=(), repr=False)
+    kv_events: str = "off"
+
+    @property
+    def loopback(self) -> bool:
+        return ipaddress.ip_address(self.host).is_loopback
+
+    def authority(self, port: int | str) -> str:
+        return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"

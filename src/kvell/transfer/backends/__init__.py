@@ -1,0 +1,10 @@
+"""The ways in which bytes cross a link."""
+
+from kvell.transfer.backends.base import Backend
+from kvell.transfer.backends.local import Local
+from kvell.transfer.backends.tcp import Tcp
+
+# Fastest first. A link takes the first that both ends allow and that proves to work.
+BACKENDS: dict[str, type[Backend]] = {backend.name: backend for backend in (Local, Tcp)}
+
+__all__ = ["BACKENDS", "Backend"]
