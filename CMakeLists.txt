@@ -17,8 +17,8 @@ endif()
 set(warnings -Wall -Wextra)
 
 add_library(core STATIC
-  csrc/attend.cpp csrc/balance.cpp csrc/ceiling.cpp csrc/cpu.cpp csrc/decoder.cpp csrc/matrix.cpp csrc/sampler.cpp
-  csrc/thread_pool.cpp)
+  csrc/attend.cpp csrc/balance.cpp csrc/ceiling.cpp csrc/cpu.cpp csrc/decoder.cpp csrc/experts.cpp csrc/matrix.cpp
+  csrc/sampler.cpp csrc/thread_pool.cpp)
 target_compile_options(core PRIVATE ${warnings})
 find_package(Threads REQUIRED)
 target_link_libraries(core PUBLIC Threads::Threads)

@@ -57,13 +57,16 @@ void Attender::plan(std::span<const SequenceLengths> sequences) {
   }
 }
 
-void Attender::visit(const Tile& tile, int segment, const KvSource& source, ThreadScratch& scratch,
+void Attender::visit(const Tile& tile, int segment, int window, const KvSource& source, ThreadScratch& scratch,
                      float* states) const {
-  int visible[kTileRows];
+  int visible[kTileRows], hidden[kTileRows];
   for (int row = 0; row < tile.rows; ++row) {
-    visible[row] = std::clamp(visible_keys(tile, row) - segment * kSegmentTokens, 0, kSegmentTokens);
+    const int end = visible_keys(tile, row) - segment * kSegmentTokens;
+    visible[row] = std::clamp(end, 0, kSegmentTokens);
+    hidden[row] = window && end > window ? end - window : 0;
+    if (hidden[row] >= visible[row]) hidden[row] = visible[row] = 0;
   }
-  SegmentVisit visit{source.type, shape_.head_dim, tile.rows, scratch.queries.data(), visible, {}, {}, states};
+  SegmentVisit visit{source.type, shape_.head_dim, tile.rows, scratch.queries.data(), visible, hidden, {}, {}, states};
   const size_t page_bytes = head_page_elements(shape_.head_dim) * size_of(source.type);
   const int pages = divide_up(visible_keys(tile, tile.rows - 1), kPageTokens);
   for (int i = 0, page = segment * kSegmentPages; i < kSegmentPages && page < pages; ++i, ++page) {
@@ -89,7 +92,7 @@ void Attender::write(const Tile& tile, const float* states, float* output, size_
 }
 
 void Attender::run(const float* queries, size_t query_stride, const KvSource& source, float* output,
-                   size_t output_stride) {
+                   size_t output_stride, int window) {
   const int head_dim = shape_.head_dim;
   if (source.gathers) {
     const size_t bytes = kSegmentPages * head_page_elements(head_dim) * size_of(source.type);
@@ -108,15 +111,15 @@ void Attender::run(const float* queries, size_t query_stride, const KvSource& so
     const size_t segment_floats = tile.rows * state_floats(head_dim);
     float* states = tile.split ? split_states_.data() + tile.states : scratch.states.data();
     if (tile.split) {
-      visit(tile, task.segment, source, scratch, states + task.segment * segment_floats);
+      visit(tile, task.segment, window, source, scratch, states + task.segment * segment_floats);
       if (++visited_[task.tile] < tile.segments) return;
       visited_[task.tile] = 0;
     } else {
-      visit(tile, 0, source, scratch, states);
+      visit(tile, 0, window, source, scratch, states);
     }
     for (int segment = 1; segment < tile.segments; ++segment) {
       float* later = states + (tile.split ? segment : 1) * segment_floats;
-      if (!tile.split) visit(tile, segment, source, scratch, later);
+      if (!tile.split) visit(tile, segment, window, source, scratch, later);
       cpu_.kernels.merge(states, later, tile.rows, head_dim);
     }
     write(tile, states, output, output_stride);

@@ -43,7 +43,9 @@ class Attender {
   void plan(std::span<const SequenceLengths> sequences);
 
   // A row of queries or output is [heads][head_dim]; strides are in floats. The caller holds a Cpu::Turn.
-  void run(const float* queries, size_t query_stride, const KvSource& source, float* output, size_t output_stride);
+  // With a window above 0, a query sees only that many keys, up to its last.
+  void run(const float* queries, size_t query_stride, const KvSource& source, float* output, size_t output_stride,
+           int window = 0);
 
  private:
   // Up to kTileRows (token, query head) pairs of one sequence and KV head.
@@ -66,7 +68,8 @@ class Attender {
 
   int visible_keys(const Tile& tile, int row) const;
   size_t offset(const Tile& tile, int row, size_t stride) const;
-  void visit(const Tile& tile, int segment, const KvSource& source, ThreadScratch& scratch, float* states) const;
+  void visit(const Tile& tile, int segment, int window, const KvSource& source, ThreadScratch& scratch,
+             float* states) const;
   void write(const Tile& tile, const float* states, float* output, size_t stride) const;
 
   Cpu& cpu_;

@@ -30,7 +30,8 @@ struct SegmentVisit {
   int head_dim;
   int rows;
   const float* queries;                 // [head_dim][kTileRows], already scaled
-  const int* visible;                   // [rows]: how many of the segment's keys each row sees
+  const int* visible;                   // [rows]: how many of the segment's keys each row reaches
+  const int* hidden;                    // [rows]: how many of those, from the first, a window hides. Fewer than all
   const void* pages[kSegmentPages];     // head pages; those that no row sees are not read
   const void* upcoming[kSegmentPages];  // head pages to prefetch, or null
   float* states;                        // [rows][state_floats(head_dim)], overwritten
@@ -41,15 +42,18 @@ struct Kernels {
   bool fused;  // whether multiply-add rounds once. All tables that agree on this give the same bits
 
   void (*widen)(const void* source, DType type, size_t count, float* out);
-  // For these four, all rows are padded with zeros to whole blocks.
+  // For these five, all rows are padded with zeros to whole blocks.
   float (*inverse_rms)(const float* x, size_t count, float eps);  // 1 / sqrt(mean(x²) + eps)
   void (*scale_row)(const float* x, const float* gain, size_t count, float factor, float* out);  // x * factor * gain
+  void (*add_scaled)(const float* x, size_t count, float factor, float* out);                    // out += x * factor
   void (*quantize)(const float* x, int blocks, ActivationBlock* out);
   // Writes one output's weights, times `scales`, into its column of a panel.
   void (*pack)(const float* weights, const float* scales, int blocks, Format format, int column, std::byte* panel);
 
   void (*multiply)(const PanelProduct& product);
 
+  // x * gain / sqrt(mean(x²) + eps) in place, for one head, which is not padded.
+  void (*norm_head)(float* head, const float* gain, size_t count, float eps);
   // Turns one head in place. Pair i is channels (2i, 2i + 1) if interleaved, else (i, i + pairs).
   void (*rotate)(float* head, const float* cos, const float* sin, int pairs, bool interleaved);
   // Rounds to fp16, saturating.

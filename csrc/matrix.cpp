@@ -29,37 +29,41 @@ Norm::Norm(std::span<const float> weight, float eps) : gain(weight.begin(), weig
 }
 
 Matrix::Matrix(Cpu& cpu, Arena& arena, std::span<const Weights> parts, std::optional<Format> format, Epilogue epilogue,
-               std::optional<Norm> norm, Rows sample)
+               std::optional<Norm> norm, Rows sample, size_t stack)
     : format_(format.value_or(checkpoint_format(parts))),
       epilogue_(epilogue),
       inputs_(parts[0].inputs),
       outputs_(0),
       blocks_(divide_up(inputs_, kBlock)) {
   const bool gated = epilogue == Epilogue::gate;
-  for (const Weights& part : parts) {
-    if (part.inputs != inputs_ || (gated && part.outputs != parts[0].outputs) || !part.inputs || !part.outputs) {
-      throw std::invalid_argument("fused matrices differ in shape, or are empty");
-    }
-    outputs_ = gated ? part.outputs : outputs_ + part.outputs;
+  const size_t per_matrix = parts.size() / stack;
+  bool fits = per_matrix * stack == parts.size() && (!gated || per_matrix == 2);
+  for (size_t i = 0; fits && i < parts.size(); ++i) {
+    const Weights &part = parts[i], &model = parts[gated ? 0 : i % per_matrix];
+    fits = part.inputs && part.outputs && part.inputs == inputs_ && part.outputs == model.outputs &&
+           part.gain == parts[0].gain;
+    if (i < per_matrix) outputs_ = gated ? part.outputs : outputs_ + part.outputs;
   }
+  if (!fits) throw std::invalid_argument("fused matrices differ in shape, or are empty");
   const size_t depth = blocks_ * kBlock;
   gain_ = norm ? std::move(norm->gain) : std::vector(depth, 1.0f);
   if (norm) norm_eps_ = norm->eps;
   if (gain_.size() != depth) throw std::invalid_argument("a norm does not fit its matrix");
+  for (float& gain : gain_) gain *= parts[0].gain;
   // Padded to whole blocks, so that the output is a valid input of the next matrix.
   panels_ = round_up(outputs_, kBlock) / panel_outputs();
-  data_ = arena.take(bytes());
-  if (std::ranges::any_of(parts, [](const Weights& part) { return part.bias; })) bias_.resize(panels_ * kPanel);
+  data_ = arena.take(stack * bytes());
+  if (std::ranges::any_of(parts, [](const Weights& part) { return part.bias; })) bias_.resize(stack * panels_ * kPanel);
 
   const std::vector<float> scales = sample.count ? balance(cpu.kernels, sample) : std::vector(depth, 1.0f);
   std::vector<float> scratch(cpu.pool.size() * depth);
-  cpu.pool.run(panels_, [&](size_t panel, int thread) {
+  cpu.pool.run(stack * panels_, [&](size_t panel, int thread) {
     std::byte* target = data_ + panel * panel_bytes();
     float* floats = &scratch[thread * depth];
     for (int column = 0; column < kPanel; ++column) {
-      size_t row = panel * panel_outputs() + column % panel_outputs();
+      size_t row = panel % panels_ * panel_outputs() + column % panel_outputs();
       if (row >= outputs_) continue;  // its scales or weights stay zero
-      const Weights* part = &parts[column / panel_outputs()];
+      const Weights* part = &parts[panel / panels_ * per_matrix + column / panel_outputs()];
       while (row >= part->outputs) row -= part++->outputs;
       if (part->bias) bias_[panel * kPanel + column] = part->bias[row];
       if (format_ == Format::f16 || format_ == Format::bf16) {
@@ -89,8 +93,8 @@ std::vector<float> Matrix::balance(const Kernels& kernels, Rows sample) {
   return scales;
 }
 
-void Matrix::multiply(Cpu& cpu, Rows input, Rows output, Scratch<std::byte>& scratch) const {
-  const size_t depth = blocks_ * kBlock, rows = input.count;
+void Matrix::multiply(Cpu& cpu, Rows input, Rows output, Scratch<std::byte>& scratch, Groups groups) const {
+  const size_t depth = blocks_ * kBlock, rows = output.count;
   if (!rows) return;
   const bool quantized = is_quantized(format_);
   const size_t row_bytes = quantized ? blocks_ * sizeof(ActivationBlock) : depth * sizeof(float);
@@ -101,25 +105,36 @@ void Matrix::multiply(Cpu& cpu, Rows input, Rows output, Scratch<std::byte>& scr
     float* normed = reinterpret_cast<float*>(scratch.data()) + thread * depth;
     for (size_t row = task * kRowsPerPrepareTask; row < std::min(rows, (task + 1) * kRowsPerPrepareTask); ++row) {
       std::byte* target = prepared + row * row_bytes;
-      normalize(cpu.kernels, input[row], quantized ? normed : reinterpret_cast<float*>(target));
+      const float* source = input[groups.sources.empty() ? row : groups.sources[row]];
+      normalize(cpu.kernels, source, quantized ? normed : reinterpret_cast<float*>(target));
       if (quantized) cpu.kernels.quantize(normed, blocks_, reinterpret_cast<ActivationBlock*>(target));
     }
   });
 
   // A band of rows meets every panel before the next band starts.
+  struct Band {
+    size_t matrix, first, rows;
+  };
+  std::vector<Band> bands;
   const size_t most_rows = std::max<size_t>(48, kActivationBytesInCache / row_bytes);
-  const size_t band = round_up(divide_up(rows, divide_up(rows, most_rows)), 8);
-  cpu.pool.run(divide_up(rows, band) * panels_, [&](size_t task, int) {
-    const size_t first = task / panels_ * band, panel = task % panels_;
+  for (size_t matrix = 0, first = 0; first < rows; ++matrix) {
+    const size_t end = groups.ends.empty() ? rows : groups.ends[matrix];
+    if (end == first) continue;
+    const size_t height = round_up(divide_up(end - first, divide_up(end - first, most_rows)), 8);
+    for (; first < end; first += bands.back().rows) bands.push_back({matrix, first, std::min(height, end - first)});
+  }
+  cpu.pool.run(bands.size() * panels_, [&](size_t task, int) {
+    const auto [matrix, first, height] = bands[task / panels_];
+    const size_t column = task % panels_ * panel_outputs(), panel = matrix * panels_ + task % panels_;
     cpu.kernels.multiply({
         .format = format_,
         .panel = data_ + panel * panel_bytes(),
         .blocks = int(blocks_),
         .input = prepared + first * row_bytes,
-        .rows = int(std::min(band, rows - first)),
+        .rows = int(height),
         .bias = bias_.empty() ? nullptr : &bias_[panel * kPanel],
         .epilogue = epilogue_,
-        .output = output[first] + panel * panel_outputs(),
+        .output = output[first] + column,
         .output_stride = output.stride,
     });
   });

@@ -18,12 +18,18 @@ struct Rows {
   float* operator[](size_t row) const { return data + row * stride; }
 };
 
+inline Rows rows_in(Scratch<float>& scratch, size_t count, size_t width) {
+  const size_t stride = round_up(width, kBlock);
+  return {scratch.reserve(count * stride), count, stride};
+}
+
 // A checkpoint's matrix [outputs][inputs], borrowed while it is packed.
 struct Weights {
   const void* data;
   DType type;
   size_t outputs, inputs;
   const float* bias;  // [outputs], or null
+  float gain = 1;     // multiplies the inputs. Parts of one Matrix must agree on it
 
   const void* row(size_t output) const { return static_cast<const std::byte*>(data) + output * inputs * size_of(type); }
 };
@@ -35,19 +41,26 @@ struct Norm {
   float eps;
 };
 
+// Which output rows each matrix of a stack makes, and from which input rows.
+struct Groups {
+  std::span<const uint32_t> ends;     // per matrix. Empty: the first makes all
+  std::span<const uint32_t> sources;  // per output row. Empty: the row of the same number
+};
+
 class Matrix {
  public:
   // The outputs of `parts` follow one another. With Epilogue::gate, the two parts are gate and up instead.
   // Without a format, the weights keep their precision. With one, `sample` may hold typical inputs (balance.h).
+  // With `stack` above 1, the parts make that many matrices of one shape, which share the norm.
   Matrix(Cpu& cpu, Arena& arena, std::span<const Weights> parts, std::optional<Format> format, Epilogue epilogue,
-         std::optional<Norm> norm, Rows sample = {});
+         std::optional<Norm> norm, Rows sample = {}, size_t stack = 1);
 
   // Normalises each row if there is a norm, multiplies, and applies the epilogue.
-  void multiply(Cpu& cpu, Rows input, Rows output, Scratch<std::byte>& scratch) const;
+  void multiply(Cpu& cpu, Rows input, Rows output, Scratch<std::byte>& scratch, Groups groups = {}) const;
 
   size_t inputs() const { return inputs_; }
   size_t outputs() const { return outputs_; }
-  size_t bytes() const { return panels_ * panel_bytes(); }
+  size_t bytes() const { return panels_ * panel_bytes(); }  // of one matrix
 
  private:
   size_t panel_bytes() const { return blocks_ * block_bytes(format_); }
@@ -61,7 +74,7 @@ class Matrix {
   std::vector<float> gain_;  // multiplies each input: the norm's weight, over the balancing scale
   size_t inputs_, outputs_, blocks_, panels_;
   std::byte* data_;
-  std::vector<float> bias_;  // [panels][32], or empty
+  std::vector<float> bias_;  // [stack][panels][32], or empty
 };
 
 }  // namespace kvell

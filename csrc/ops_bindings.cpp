@@ -5,6 +5,7 @@
 
 #include "attend.h"
 #include "bindings.h"
+#include "experts.h"
 #include "sampler.h"
 
 namespace kvell {
@@ -15,6 +16,7 @@ using Dense = nb::ndarray<T, nb::ndim<Rank>, nb::c_contig, nb::device::cpu>;
 using Indexes = Dense<const int64_t, 1>;
 using Pages = nb::ndarray<nb::ro, nb::ndim<4>, nb::device::cpu>;  // [page][slot][KV head][channel], any strides
 using Logits = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
+using Stack = nb::ndarray<nb::ro, nb::ndim<3>, nb::c_contig, nb::device::cpu>;  // [expert][outputs][inputs]
 
 constexpr int64_t kLongestSequence = INT_MAX - kSegmentTokens;
 
@@ -135,6 +137,50 @@ void penalize_entries(const Logits& logits, const Dense<const float, 1>& presenc
   }
 }
 
+void route(Cpu& cpu, const Dense<const float, 2>& logits, bool renormalize, const Dense<float, 2>& weights,
+           const Dense<int32_t, 2>& ids) {
+  const size_t tokens = logits.shape(0), experts = logits.shape(1), count = ids.shape(1);
+  require(ids.shape(0) == tokens && weights.shape(0) == tokens && weights.shape(1) == count);
+  require(count > 0 && count <= experts && experts <= INT_MAX);
+  const nb::gil_scoped_release release;
+  const Cpu::Turn turn(cpu);
+  std::vector<float> row(round_up(experts, 16));
+  std::vector<Assignment> chosen(count);
+  for (size_t token = 0; token < tokens; ++token) {
+    std::copy_n(&logits(token, 0), experts, row.begin());
+    choose_experts(cpu.kernels, row.data(), experts, renormalize, chosen);
+    for (size_t i = 0; i < count; ++i) ids(token, i) = chosen[i].expert, weights(token, i) = chosen[i].weight;
+  }
+}
+
+// x and output are padded to whole blocks. `ids` [tokens * chosen] index `used`, which lists the experts to pack.
+void mix_experts(Cpu& cpu, const Dense<float, 2>& x, const Stack& gate_up, const Stack& down, const Indexes& used,
+                 const Indexes& ids, const Dense<const float, 1>& weights, const Dense<float, 2>& output) {
+  const size_t tokens = x.shape(0), width = down.shape(1), inner = down.shape(2), stride = round_up(width, kBlock);
+  require(gate_up.shape(0) == down.shape(0) && gate_up.shape(1) == 2 * inner && gate_up.shape(2) == width);
+  require(x.shape(1) == stride && output.shape(0) == tokens && output.shape(1) == stride);
+  require(tokens && ids.size() && ids.size() % tokens == 0 && ids.size() == weights.size() && ids.size() <= INT_MAX);
+  require(all_below(used, down.shape(0)) && all_below(ids, used.size()) && std::max(width, inner) <= INT_MAX / 2);
+  const Weights all_first{gate_up.data(), float_type(gate_up.dtype()), 0, width, nullptr};
+  const Weights all_second{down.data(), float_type(down.dtype()), 0, inner, nullptr};
+  std::vector<Weights> first, second;
+  for (size_t i = 0; i < used.size(); ++i) {
+    for (size_t half : {0, 1})
+      first.push_back({all_first.row((2 * used(i) + half) * inner), all_first.type, inner, width, nullptr});
+    second.push_back({all_second.row(used(i) * width), all_second.type, width, inner, nullptr});
+  }
+  std::vector<Assignment> assignments;
+  for (size_t i = 0; i < ids.size(); ++i) assignments.push_back({int32_t(ids(i)), weights(i)});
+
+  const nb::gil_scoped_release release;
+  const Cpu::Turn turn(cpu);
+  Arena arena;
+  Experts::Memory memory;
+  Scratch<std::byte> prepared;
+  Experts(cpu, arena, first, second, {}, {})
+      .apply(cpu, {x.data(), tokens, stride}, assignments, {output.data(), tokens, stride}, memory, prepared);
+}
+
 }  // namespace
 
 void bind_ops(nb::module_& module) {
@@ -143,6 +189,8 @@ void bind_ops(nb::module_& module) {
   const auto out = nb::arg().noconvert();
   module.def("attend", attend, in, in, in, in, in, in, in, in, in, out);
   module.def("rotate_neighbours", rotate_neighbours, in, out, in, in);
+  module.def("route", route, in, in, in, out, out);
+  module.def("mix_experts", mix_experts, in, in, in, in, in, in, in, out);
   module.def("penalize", penalize_entries, out, in, in, in, in, in);
 }
 

@@ -1,6 +1,7 @@
 #include "sampler.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -36,23 +37,25 @@ uint64_t mass(Iterator begin, Iterator end) {
 Sampler::Sampler(const Kernels& kernels, int vocab_size)
     : kernels_(kernels), vocab_size_(vocab_size), padded_size_(round_up(vocab_size, 16)) {}
 
-Prediction Sampler::predict(float* logits, const Sampling& sampling, const int32_t* tokens, int position) {
+Prediction Sampler::predict(float* logits, const Sampling& sampling, const int32_t* tokens, int position,
+                            const uint32_t* allowed) {
   std::fill(logits + vocab_size_, logits + padded_size_, kNever);
   weights_.resize(padded_size_);
   const bool given = position < sampling.prompt_tokens;
   Prediction prediction;
-  prediction.token =
-      given ? tokens[position] : sample(adjust(logits, sampling, {tokens, size_t(position)}), sampling, position);
+  prediction.token = given ? tokens[position]
+                           : sample(adjust(logits, sampling, {tokens, size_t(position)}, allowed), sampling, position);
   const int top = given ? sampling.prompt_logprobs : sampling.logprobs;
   if (top >= 0 && prediction.token >= 0) score(logits, top, prediction);
   return prediction;
 }
 
-const float* Sampler::adjust(const float* logits, const Sampling& sampling, std::span<const int32_t> history) {
+const float* Sampler::adjust(const float* logits, const Sampling& sampling, std::span<const int32_t> history,
+                             const uint32_t* allowed) {
   const auto output = history.subspan(sampling.prompt_tokens);
   const bool repeats = sampling.repetition_penalty != 1, too_short = int(output.size()) < sampling.min_tokens;
   const bool counts = sampling.presence_penalty != 0 || sampling.frequency_penalty != 0;
-  if (!repeats && !counts && !too_short && sampling.logit_bias.empty()) return logits;
+  if (!repeats && !counts && !too_short && !allowed && sampling.logit_bias.empty()) return logits;
 
   adjusted_.assign(logits, logits + padded_size_);
   counts_.resize(vocab_size_);
@@ -74,6 +77,16 @@ const float* Sampler::adjust(const float* logits, const Sampling& sampling, std:
   }
   if (too_short) {
     for (int32_t token : sampling.stop_tokens) adjusted_[token] = kNever;
+  }
+  for (size_t first = 0; allowed && first < vocab_size_; first += 32) {
+    const size_t count = std::min<size_t>(32, vocab_size_ - first);
+    if (!allowed[first / 32]) {
+      std::fill_n(&adjusted_[first], count, kNever);
+      continue;
+    }
+    for (uint32_t banned = ~allowed[first / 32]; banned; banned &= banned - 1) {
+      if (const size_t bit = std::countr_zero(banned); bit < count) adjusted_[first + bit] = kNever;
+    }
   }
   return adjusted_.data();
 }

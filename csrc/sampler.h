@@ -41,10 +41,13 @@ class Sampler {
 
   // Predicts tokens[position] from the logits of the position before. Inside the prompt the token is given and only
   // scored. `logits` has room up to a multiple of 16, and all token ids have been checked.
-  Prediction predict(float* logits, const Sampling& sampling, const int32_t* tokens, int position);
+  // `allowed` is null, or has a bit for each token that may be sampled.
+  Prediction predict(float* logits, const Sampling& sampling, const int32_t* tokens, int position,
+                     const uint32_t* allowed);
 
  private:
-  const float* adjust(const float* logits, const Sampling& sampling, std::span<const int32_t> history);
+  const float* adjust(const float* logits, const Sampling& sampling, std::span<const int32_t> history,
+                      const uint32_t* allowed);
   int32_t sample(const float* logits, const Sampling& sampling, int position);
   void keep_nucleus(const Sampling& sampling);
   void score(const float* logits, int top, Prediction& prediction);

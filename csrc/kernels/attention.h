@@ -24,8 +24,9 @@ void store_kv(const float* key, const float* value, int head_dim, int slot, Half
   write(key, head_page + kPageTokens * head_dim + slot, kPageTokens);
 }
 
-// Turns one row's scores into weights, zero from `visible` up to `keys`.
-KVELL_INLINE void weigh(float* scores, int visible, int keys, float* state) {
+// Turns one row's scores into weights, zero below `hidden` and from `visible` up to `keys`.
+KVELL_INLINE void weigh(float* scores, int hidden, int visible, int keys, float* state) {
+  for (int i = 0; i < hidden; ++i) scores[i] = -kInfinity;
   const int padded = round_up(visible, kLanes);
   if (visible < padded) {
     float* last = scores + padded - kLanes;
@@ -57,7 +58,8 @@ __attribute__((noinline)) void visit_tile(const SegmentVisit& visit, int first) 
     store_tile(scores[0] + key, kScoreStride, sums);
   }
 
-  for (int r = 0; r < Rows; ++r) weigh(scores[r], visit.visible[first + r], keys, states + r * stride);
+  for (int r = 0; r < Rows; ++r)
+    weigh(scores[r], visit.hidden[first + r], visit.visible[first + r], keys, states + r * stride);
 
   for (int channel = 0; channel < head_dim; channel += kColumns) {
     Vec sums[Rows][Width];

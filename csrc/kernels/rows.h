@@ -28,6 +28,22 @@ void scale_row(const float* x, const float* gain, size_t count, float factor, fl
     store(out + i, load(x + i) * splat(factor) * load(gain + i));
 }
 
+void add_scaled(const float* x, size_t count, float factor, float* out) {
+  for (size_t i = 0; i < count; i += kLanes) store(out + i, fma(load(x + i), splat(factor), load(out + i)));
+}
+
+void norm_head(float* head, const float* gain, size_t count, float eps) {
+  Vec squares = splat(0.0f);
+  for (size_t i = 0; i < count; i += kLanes) {
+    const Vec x = load_first(head + i, count - i);
+    squares = fma(x, x, squares);
+  }
+  const Vec factor = splat(1 / __builtin_sqrtf(sum_across(squares)[0] / count + eps));
+  for (size_t i = 0; i < count; i += kLanes) {
+    store_first(head + i, count - i, load_first(head + i, count - i) * factor * load_first(gain + i, count - i));
+  }
+}
+
 template <bool Interleaved>
 void rotate_pairs(float* __restrict head, const float* __restrict cos, const float* __restrict sin, int pairs) {
   for (int i = 0; i < pairs; ++i) {

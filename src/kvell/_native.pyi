@@ -8,8 +8,9 @@ PAGE_TOKENS: int
 NUMERICS_VERSION: int
 
 _Norm = tuple[NDArray[np.float32], float]  # weight, eps
-_Linear = tuple[NDArray[Any], NDArray[np.float32] | None]  # weight (bfloat16 as uint16), bias
-_Span = tuple[NDArray[np.int32], NDArray[np.int32], int, int, int, Sampling]  # tokens, pages, start, count, outputs
+_Linear = tuple[NDArray[Any], NDArray[np.float32] | None, float]  # weight (bfloat16 as uint16), bias, gain
+# Tokens, pages, start, count, outputs, sampling, masks.
+_Span = tuple[NDArray[np.int32], NDArray[np.int32], int, int, int, Sampling, NDArray[np.uint32] | None]
 
 def instruction_sets() -> list[str]: ...
 def reserve(size: int, /) -> NDArray[np.uint8]: ...
@@ -33,7 +34,7 @@ class Decoder:
         self,
         cpu: Cpu,
         quant: str,
-        embedding: NDArray[Any],
+        embedding: _Linear,
         heads: int,
         kv_heads: int,
         head_dim: int,
@@ -43,8 +44,30 @@ class Decoder:
         rope_interleaved: bool,
         /,
     ) -> None: ...
-    def add_attention(self, norm: _Norm, query: _Linear, key: _Linear, value: _Linear, output: _Linear, /) -> None: ...
-    def add_gated_mlp(self, norm: _Norm, gate: _Linear, up: _Linear, down: _Linear, /) -> None: ...
+    def add_attention(
+        self,
+        norm: _Norm,
+        query: _Linear,
+        key: _Linear,
+        value: _Linear,
+        output: _Linear,
+        window: int,
+        query_norm: _Norm | None,
+        key_norm: _Norm | None,
+        after: _Norm | None,
+        /,
+    ) -> None: ...
+    def add_gated_mlp(self, norm: _Norm, gate: _Linear, up: _Linear, down: _Linear, after: _Norm | None, /) -> None: ...
+    def add_experts(
+        self,
+        norm: _Norm,
+        router: _Linear,
+        gate_up: Sequence[_Linear],
+        down: Sequence[_Linear],
+        chosen: int,
+        renormalize: bool,
+        /,
+    ) -> None: ...
     def set_head(self, norm: _Norm, head: _Linear, /) -> None: ...
     @property
     def weight_bytes(self) -> int: ...
@@ -76,5 +99,19 @@ def penalize(
     rows: NDArray[np.int64],
     token_ids: NDArray[np.int64],
     counts: NDArray[np.int64],
+    /,
+) -> None: ...
+def route(
+    cpu: Cpu, logits: NDArray[np.float32], renormalize: bool, weights: NDArray[np.float32], ids: NDArray[np.int32], /
+) -> None: ...
+def mix_experts(
+    cpu: Cpu,
+    x: NDArray[np.float32],
+    gate_up: NDArray[Any],
+    down: NDArray[Any],
+    used: NDArray[np.int64],
+    ids: NDArray[np.int64],
+    weights: NDArray[np.float32],
+    output: NDArray[np.float32],
     /,
 ) -> None: ...

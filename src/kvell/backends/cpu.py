@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from kvell import _native
 from kvell.backends.fingerprint import Fingerprint
 from kvell.backends.machine import available_memory, usable_cores
-from kvell.backends.program import Attention, Floats, Linear, Norm, Program, Weight
+from kvell.backends.program import Attention, Block, Floats, GatedMlp, Linear, Norm, Program
 from kvell.backends.step import Cost, PageLayout, Prediction, Sampling, Work
 from kvell.errors import OptionError
 
@@ -67,7 +67,10 @@ class CpuBackend:
 
         Calls from several threads take turns.
         """
-        spans = [(*work[:5], self._native_sampling(work.sampling)) for work in batch]
+        spans = [
+            (*work[:5], self._native_sampling(work.sampling), None if work.masks is None else work.masks.reshape(-1))
+            for work in batch
+        ]
         return self._decoder.step(spans, pool, logits)
 
     def _native_sampling(self, sampling: Sampling) -> _native.Sampling:
@@ -77,6 +80,8 @@ class CpuBackend:
 
 
 class _Packer:
+    """An option enters the fingerprint only where a model uses it, so that a new one changes no stored page's key."""
+
     def __init__(self, cpu: _native.Cpu, quant: str) -> None:
         self._cpu, self._quant = cpu, quant
         self.fingerprint = Fingerprint(cpu.threads)
@@ -87,31 +92,52 @@ class _Packer:
         shape = program.heads, program.kv_heads, program.head_dim, float(program.attention_scale)
         self.fingerprint.add(*shape, float(rope.gain), rope.interleaved)
         turning = self._floats(rope.frequencies), rope.gain, rope.interleaved
-        decoder = _native.Decoder(self._cpu, self._quant, self._matrix(program.embedding), *shape, *turning)
+        embedding = Linear(program.embedding, gain=program.embedding_gain)
+        decoder = _native.Decoder(self._cpu, self._quant, self._linear(embedding), *shape, *turning)
         for done, block in enumerate(program.blocks):
             progress(done, total)
-            norm = self._norm(block.norm)
-            if isinstance(block, Attention):
-                decoder.add_attention(norm, *map(self._linear, (block.query, block.key, block.value, block.output)))
-            else:
-                decoder.add_gated_mlp(norm, *map(self._linear, (block.gate, block.up, block.down)))
+            self._add(decoder, block)
         # The head comes after the last KV, so it is no part of the fingerprint.
-        head = program.head.weight.read(), program.head.bias
-        decoder.set_head((program.norm.weight, program.norm.eps), head)
+        head = program.head
+        decoder.set_head((program.norm.weight, program.norm.eps), (head.weight.read(), head.bias, head.gain))
         progress(total, total)
         return decoder
+
+    def _add(self, decoder: _native.Decoder, block: Block) -> None:
+        norm, linear = self._norm(block.norm), self._linear
+        if isinstance(block, Attention):
+            if block.window:
+                self.fingerprint.add("window", block.window)
+            matrices = linear(block.query), linear(block.key), linear(block.value), linear(block.output)
+            head_norms = self._option("query", block.query_norm), self._option("key", block.key_norm)
+            decoder.add_attention(norm, *matrices, block.window, *head_norms, self._option("after", block.after))
+        elif isinstance(block, GatedMlp):
+            decoder.add_gated_mlp(
+                norm, linear(block.gate), linear(block.up), linear(block.down), self._option("after", block.after)
+            )
+        else:
+            self.fingerprint.add("experts", block.chosen, block.renormalize)
+            gate_up = [linear(part) for pair in zip(block.gates, block.ups, strict=True) for part in pair]
+            decoder.add_experts(
+                norm, linear(block.router), gate_up, [*map(linear, block.downs)], block.chosen, block.renormalize
+            )
 
     def _floats(self, vector: Floats) -> Floats:
         self.fingerprint.add_array(vector)
         return vector
 
-    def _matrix(self, weight: Weight) -> NDArray[Any]:
-        self.fingerprint.add_array(array := weight.read())
-        return array
-
-    def _linear(self, linear: Linear) -> tuple[NDArray[Any], Floats | None]:
-        return self._matrix(linear.weight), None if linear.bias is None else self._floats(linear.bias)
+    def _linear(self, linear: Linear) -> tuple[NDArray[Any], Floats | None, float]:
+        self.fingerprint.add_array(matrix := linear.weight.read())
+        if linear.gain != 1:
+            self.fingerprint.add("gain", float(linear.gain))
+        return matrix, None if linear.bias is None else self._floats(linear.bias), linear.gain
 
     def _norm(self, norm: Norm) -> tuple[Floats, float]:
         self.fingerprint.add(float(norm.eps))
         return self._floats(norm.weight), norm.eps
+
+    def _option(self, name: str, norm: Norm | None) -> tuple[Floats, float] | None:
+        if norm is None:
+            return None
+        self.fingerprint.add(name)
+        return self._norm(norm)

@@ -31,10 +31,11 @@ class Norm:
 
 @dataclass(frozen=True)
 class Linear:
-    """x @ weight.T + bias."""
+    """(x * gain) @ weight.T + bias."""
 
     weight: Weight
     bias: Floats | None = None
+    gain: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,10 @@ class Attention:
     key: Linear
     value: Linear
     output: Linear
+    window: int = 0  # keys that a query sees, its own included; 0 for all
+    query_norm: Norm | None = None  # this and the next act on each head, before RoPE
+    key_norm: Norm | None = None
+    after: Norm | None = None  # acts on the result, before it is added to x
 
 
 @dataclass(frozen=True)
@@ -65,14 +70,34 @@ class GatedMlp:
     gate: Linear
     up: Linear
     down: Linear
+    after: Norm | None = None
+
+
+@dataclass(frozen=True)
+class Experts:
+    """x += the sum of p[e] * down[e](silu(gate[e](n)) * up[e](n)) over the `chosen` experts e of highest p.
+
+    n = norm(x) and p = softmax(router(n)). With `renormalize`, the chosen p are scaled to sum to 1.
+    """
+
+    norm: Norm
+    router: Linear
+    gates: tuple[Linear, ...]
+    ups: tuple[Linear, ...]
+    downs: tuple[Linear, ...]
+    chosen: int
+    renormalize: bool
+
+
+Block = Attention | GatedMlp | Experts
 
 
 @dataclass(frozen=True)
 class Program:
-    """logits = head(norm(blocks(embedding[token])))."""
+    """logits = head(norm(blocks(embedding[token] * embedding_gain)))."""
 
     embedding: Weight  # [vocab, hidden]
-    blocks: tuple[Attention | GatedMlp, ...]
+    blocks: tuple[Block, ...]
     norm: Norm
     head: Linear
     heads: int
@@ -80,6 +105,7 @@ class Program:
     head_dim: int
     attention_scale: float
     rope: Rope
+    embedding_gain: float = 1.0
 
     @property
     def vocab_size(self) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvell.backends.program import Linear, Program
+from kvell.backends.program import Experts, Linear, Program
 
 PAGE_TOKENS = 32
 NO_TOKEN = -1  # predicted when the logits are not finite
@@ -46,6 +46,7 @@ class Work(NamedTuple):
     length: int
     outputs: int
     sampling: Sampling
+    masks: NDArray[np.uint32] | None = None  # [last outputs, words]: a bit for each token that may be sampled
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class PageLayout:
 class Cost:
     """The work in a step. A multiply-add counts as two operations."""
 
-    weight_bytes: int  # read once per step
+    weight_bytes: int  # read once per step; of a mixture, only the experts of one token
     body_operations: int  # per token
     head_operations: int  # per prediction
     key_operations: int  # per token and key that it attends to
@@ -74,6 +75,9 @@ class Cost:
     @classmethod
     def of(cls, program: Program, weight_bytes: int, layout: PageLayout) -> Cost:
         parts = [part for block in program.blocks for part in vars(block).values() if isinstance(part, Linear)]
+        for block in program.blocks:
+            if isinstance(block, Experts):
+                parts += [block.gates[0], block.ups[0], block.downs[0]] * block.chosen
         return cls(
             weight_bytes,
             body_operations=sum(2 * math.prod(part.weight.shape) for part in parts),

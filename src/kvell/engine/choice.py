@@ -9,6 +9,7 @@ from kvell.backends.step import NO_TOKEN, PAGE_TOKENS, Prediction, Sampling
 from kvell.cache.keys import Key
 from kvell.engine.outputs import Completion, FinishReason, TokenLogprob, Usage
 from kvell.errors import KvellError
+from kvell.sampling.grammar import Guide
 from kvell.sampling.params import SamplingParams
 from kvell.scheduler.request import Terms
 from kvell.speculative.drafter import Draftable
@@ -32,13 +33,21 @@ class Job:
 
 class Choice(Draftable):
     def __init__(
-        self, job: Job, prompt: Sequence[int], max_tokens: int, root: Key, sampling: Sampling, text: TextStream
+        self,
+        job: Job,
+        prompt: Sequence[int],
+        max_tokens: int,
+        root: Key,
+        sampling: Sampling,
+        text: TextStream,
+        guide: Guide | None,
     ) -> None:
         super().__init__(prompt, len(prompt) + max_tokens, root, PAGE_TOKENS, job.terms, sampling.prompt_logprobs >= 0)
         self.job, self.index, self.sampling = job, len(job.choices), sampling
         self.group: int = job.choices[0].group if job.choices else self.group
         self.first_token_at: float | None = None
         self.last_token_at = 0.0
+        self.guide = guide
         self.started = False
         self.failed = False  # the logits were not finite
         self._max_tokens, self._text = max_tokens, text
@@ -79,6 +88,8 @@ class Choice(Draftable):
                 piece.text += self._text.push(token, may_stop=False)
             self._finish(piece, "stop", token if token in params.stop_token_ids else None)
             return
+        if self.guide:
+            self.guide.advance(token)
         piece.text += self._text.push(token, may_stop=self.generated >= params.min_tokens)
         if self._text.stopped_by is not None:
             self._finish(piece, "stop", self._text.stopped_by)

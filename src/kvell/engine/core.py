@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import math
 import time
@@ -27,6 +28,7 @@ from kvell.engine.stats import Stats
 from kvell.engine.tiers import borrower, lower_tiers, tier_stats
 from kvell.errors import EngineStoppedError, OptionError, RequestError
 from kvell.models import find_model, load_model
+from kvell.sampling.grammar import Grammars, Guide
 from kvell.sampling.params import SamplingParams
 from kvell.sampling.resolve import for_choice, resolve
 from kvell.scheduler.core import Scheduler
@@ -60,6 +62,7 @@ class Engine:
         self.tokenizer, self.chat_template = Tokenizer(model.folder), ChatTemplate(model.folder)
         self.vocab_size = model.program.vocab_size
         self._eos_tokens = model.eos_token_ids | ({eos} if (eos := self.tokenizer.eos_token_id) is not None else set())
+        self._grammars = Grammars(self.tokenizer.to_json, self.vocab_size, self._eos_tokens)
         context = context_wanted(options, model.context_length)
         draft_model = find_draft_model(options, name, self.tokenizer)
 
@@ -129,6 +132,10 @@ class Engine:
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> list[int]:
         return self.encode(self.chat_template.render(messages, **template_options), add_special_tokens=False)
 
+    def check_constraint(self, params: SamplingParams) -> Guide | None:
+        """Compiles `structured_outputs`. Calling this first, off the event loop, keeps `submit` quick."""
+        return self._grammars.guide(json.dumps(params.structured_outputs)) if params.structured_outputs else None
+
     def submit(
         self,
         prompts: Sequence[Sequence[int]],
@@ -156,7 +163,7 @@ class Engine:
                     skip_special_tokens=params.skip_special_tokens,
                 )
                 sampling = for_choice(shared, len(prompt), params.seed, number)
-                job.choices.append(Choice(job, prompt, max_tokens, root, sampling, text))
+                job.choices.append(Choice(job, prompt, max_tokens, root, sampling, text, self.check_constraint(params)))
         self._loop.submit(job, limit)
         return job
 

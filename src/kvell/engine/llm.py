@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import weakref
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -61,11 +62,11 @@ class LLM:
 
     async def agenerate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
         """`generate` for an event loop. Cancelling the task cancels the work."""
+        jobs = self._jobs(prompts, params)
+        for _, each in jobs:
+            await self._compile(each)
         with ExitStack() as stack:
-            streams = [
-                stack.enter_context(closing(AsyncStream(self._engine, *job, bounded=False)))
-                for job in self._jobs(prompts, params)
-            ]
+            streams = [stack.enter_context(closing(AsyncStream(self._engine, *job, bounded=False))) for job in jobs]
             return _numbered([join([piece async for pieces in stream for piece in pieces]) for stream in streams])
 
     def chat(
@@ -90,6 +91,7 @@ class LLM:
     ) -> AsyncIterator[Completion]:
         """`stream` for an event loop."""
         prompts = [self._encode(prompt)]
+        await self._compile(params)
         with closing(AsyncStream(self._engine, prompts, params or SamplingParams(), bounded=False)) as stream:
             async for pieces in stream:
                 for piece in pieces:
@@ -112,6 +114,10 @@ class LLM:
     def _lend_backend(self) -> CpuBackend:
         """For `kvell.speculative`, which runs these weights over pages of its own. Raises once this is closed."""
         return self._engine.backend
+
+    async def _compile(self, params: SamplingParams | None) -> None:
+        if params and params.structured_outputs:
+            await asyncio.to_thread(self._engine.check_constraint, params)
 
     def _encode(self, prompt: Any) -> list[int]:
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):

@@ -20,7 +20,7 @@ from kvell.engine.choice import Choice, Job
 from kvell.engine.headroom import Headroom
 from kvell.engine.outputs import Completion
 from kvell.engine.stats import Stats
-from kvell.errors import EngineStoppedError, KvellError, ModelError, QueueFullError
+from kvell.errors import EngineStoppedError, KvellError, ModelError, QueueFullError, RequestError
 from kvell.scheduler.core import Scheduler
 from kvell.scheduler.request import Span
 from kvell.speculative.speculator import Speculator
@@ -144,9 +144,10 @@ class StepLoop:
         spans = self._plan()
         if self._speculator:
             spans = self._speculator.extend(spans)
+        spans, batch = self._batch(spans)
         stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
         stats.held_pages, stats.preemptions = scheduler.cache.pool.held, scheduler.preemptions
-        batch = [self._work(span) for span in spans]
+        stats.prefill_rate, stats.load_seconds = scheduler.cost.measured_rate, scheduler.load_seconds
         # Listeners wake other threads. Doing that last lets them run during the native call instead of delaying it.
         self._deliver()
         if not spans:
@@ -179,7 +180,23 @@ class StepLoop:
         with self._changed:
             return self._changed.wait_for(lambda: all(load.ended for load in loads), deadline - time.monotonic())
 
-    def _work(self, span: Span) -> Work:
+    def _batch(self, spans: list[Span]) -> tuple[list[Span], list[Work]]:
+        """Cuts off drafts that a grammar forbids, and drops a job whose grammar fails."""
+        planned = []
+        for span in spans:
+            choice, masks = cast(Choice, span.request), None
+            if choice.guide and span.start + span.length >= choice.known and choice in self._scheduler.running:
+                try:
+                    masks = choice.guide.masks(choice.tokens[choice.known : span.start + span.length].tolist())
+                except RequestError as error:
+                    self._abort(choice.job, error)
+                    continue
+                span = span._replace(length=choice.known - span.start + len(masks) - 1)
+            planned.append((span, masks))
+        planned = [(span, masks) for span, masks in planned if span.request in self._scheduler.running]
+        return [span for span, _ in planned], [self._work(span, masks) for span, masks in planned]
+
+    def _work(self, span: Span, masks: NDArray[np.uint32] | None) -> Work:
         choice, stats = cast(Choice, span.request), self._stats
         if not choice.started:
             self._dequeue(choice)
@@ -188,10 +205,11 @@ class StepLoop:
             stats.prompt_tokens += choice.prompt_tokens
             for tier, count in choice.reuse.by_tier.items():
                 stats.cached_by_tier[tier] += count
+            stats.cached_work += self._scheduler.cost.work(0, choice.reuse.tokens)
             if choice.reuse.miss:
                 stats.misses[choice.reuse.miss.reason] += 1
         tokens = choice.tokens[: max(choice.known, span.start + span.length)]
-        return Work(tokens, choice.page_table, span.start, span.length, span.outputs, choice.sampling)
+        return Work(tokens, choice.page_table, span.start, span.length, span.outputs, choice.sampling, masks)
 
     def _dequeue(self, choice: Choice) -> None:
         with self._changed:

@@ -46,6 +46,9 @@ class Stats:
     prompt_tokens: int = 0
     cached_by_tier: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TIER_NAMES, 0))  # tokens
     misses: dict[str, int] = field(default_factory=lambda: dict.fromkeys(get_args(MissReason), 0))  # requests
+    cached_work: float = 0.0  # that cached tokens spared, in StepCost's units
+    prefill_rate: float | None = None  # seconds per unit of work, once it has been measured
+    load_seconds: float = 0.0  # that requests waited for pages from lower tiers
     generated_tokens: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kvell.errors import ModelError
-from kvell.models.architecture import CONFIG_FILE, read_architecture, read_config
+from kvell.models.architecture import CONFIG_FILE, read_config
 from kvell.models.checkpoint import INDEX_FILE, SINGLE_FILE, read_index
+from kvell.models.families import read_architecture
 from kvell.models.generation import GENERATION_FILE
 
 TOKENIZER_FILE = "tokenizer.json"

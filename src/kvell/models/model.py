@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvell.backends.program import Program
-from kvell.models.architecture import read_architecture, read_config
+from kvell.models.architecture import read_config
 from kvell.models.checkpoint import Checkpoint
 from kvell.models.decoder import build_program
+from kvell.models.families import read_architecture
 from kvell.models.generation import read_eos_token_ids, read_generation_config, read_sampling_defaults
 from kvell.models.settings import unreadable
 

@@ -19,7 +19,8 @@ from kvell.models.settings import Settings, is_number
 _ONE = np.float32(1)
 
 
-def read_rope(config: Settings, head_dim: int, context_length: int) -> Rope:
+def read_rope(config: Settings, head_dim: int, context_length: int, partial: bool = False) -> Rope:
+    """With `partial`, the config may have only the first part of a head turn."""
     # transformers 5 writes `rope_parameters`, with the base inside; earlier versions write `rope_scaling`.
     scaling = config.section("rope_scaling")
     if not scaling.values:
@@ -28,8 +29,12 @@ def read_rope(config: Settings, head_dim: int, context_length: int) -> Rope:
         if isinstance(value, dict):
             raise scaling.unsupported(key, "one kind of RoPE for all layers")
     for source in (config, scaling):
-        if source.positive("partial_rotary_factor", 1.0) != 1:
+        if not partial and source.positive("partial_rotary_factor", 1.0) != 1:
             raise source.unsupported("partial_rotary_factor", "RoPE on whole heads")
+    source = scaling if "partial_rotary_factor" in scaling else config
+    turning = int(head_dim * min(2, source.positive("partial_rotary_factor", 1.0)))
+    if turning % 2 or not 0 < turning <= head_dim:
+        raise source.invalid("partial_rotary_factor", f"a share that leaves an even number of the {head_dim} channels")
 
     kind_key = "type" if "type" in scaling and "rope_type" not in scaling else "rope_type"
     kind = scaling.text(kind_key, None if "factor" in scaling else "default")
@@ -42,7 +47,7 @@ def read_rope(config: Settings, head_dim: int, context_length: int) -> Rope:
     trained_length = source.count("original_max_position_embeddings", context_length)
 
     with np.errstate(all="ignore"):  # absurd values are refused below
-        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+        exponents = np.arange(0, turning, 2, dtype=np.float32) / np.float32(turning)
         # Through float64, so that the result does not depend on the machine's float32 pow.
         periods = (np.float64(np.float32(base)) ** exponents.astype(np.float64)).astype(np.float32)
         rope = _KINDS[kind](periods, _Scaling(scaling, base, trained_length, context_length))

@@ -58,6 +58,10 @@ class Settings:
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
 
+    def with_defaults(self, **defaults: object) -> Settings:
+        """Fills keys that the file leaves out. A null stays."""
+        return Settings(self.path, defaults | self.values, self.prefix)
+
     def invalid(self, key: str, expected: str) -> ModelError:
         found = brief(self.values[key]) if key in self else "missing"
         return ModelError(f"{self.path}: {self.prefix}{key} is {found}; it must be {expected}")

@@ -56,6 +56,11 @@ class Tensor:
         array = np.frombuffer(mapping, FLOAT_TYPES[self.dtype], offset=lead).reshape(self.shape)
         return array if array.flags.aligned else array.copy()
 
+    def cut(self, count: int) -> list[Tensor]:
+        """Its rows as so many equal matrices. Leading dimensions all count as rows."""
+        shape, size = (math.prod(self.shape[:-1]) // count, self.shape[-1]), self.size // count
+        return [Tensor(self.path, self.dtype, shape, self.offset + i * size, size) for i in range(count)]
+
     def equals(self, other: Tensor) -> bool:
         """Compares piece by piece, so that neither tensor becomes resident."""
         if (self.dtype, self.shape) != (other.dtype, other.shape):

@@ -2,6 +2,7 @@
 
 from kvell.ops.attention import ref_token_attention, ref_varlen_attention, token_attention, varlen_attention
 from kvell.ops.kv_copy import destindex_copy_kv, ref_destindex_copy_kv
+from kvell.ops.moe import fused_moe, moe_topk_softmax, ref_fused_moe, ref_moe_topk_softmax
 from kvell.ops.penalty import apply_penalty, ref_apply_penalty
 from kvell.ops.rope import glm2_rope, ref_glm2_rope
 
@@ -14,14 +15,18 @@ lightllm_glm2_rope = glm2_rope
 __all__ = [
     "apply_penalty",
     "destindex_copy_kv",
+    "fused_moe",
     "glm2_rope",
     "lightllm_apply_penalty",
     "lightllm_destindex_copy_kv",
     "lightllm_glm2_rope",
     "lightllm_tokenattention",
+    "moe_topk_softmax",
     "ref_apply_penalty",
     "ref_destindex_copy_kv",
+    "ref_fused_moe",
     "ref_glm2_rope",
+    "ref_moe_topk_softmax",
     "ref_token_attention",
     "ref_varlen_attention",
     "token_attention",

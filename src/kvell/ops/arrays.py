@@ -72,6 +72,11 @@ def like(model: Array, array: NDArray[Any]) -> Array:
     return sys.modules["torch"].from_numpy(array.view(f"i{array.itemsize}")).view(model.dtype)
 
 
+def same_kind(model: Array, array: NDArray[Any]) -> Array:
+    """`array`, of any dtype that torch has, as the same kind of array as `model`."""
+    return array if isinstance(model, np.ndarray) else sys.modules["torch"].from_numpy(array)
+
+
 def _view(name: str, given: Array) -> NDArray[Any]:
     if isinstance(given, np.ndarray):
         return np.asarray(given)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
+from typing import Any
 
 from kvell.errors import RequestError
 
@@ -14,6 +16,7 @@ MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024  # characters
 MAX_SALT_LENGTH = 1024  # characters
+MAX_CONSTRAINT_LENGTH = 1 << 20  # bytes, as JSON
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +46,8 @@ class SamplingParams:
     logprobs: int | None = None  # report each output token's logprob, and this many likeliest tokens
     prompt_logprobs: int | None = None  # the same for the prompt's tokens
     cache_salt: str | None = None  # only requests with equal salts share cached pages
+    # One of {"json": schema}, {"json_object": True}, {"regex": text}, {"choice": [texts]}, {"grammar": Lark text}.
+    structured_outputs: Mapping[str, Any] | None = None
     priority: int = 0  # lower goes first, among one tenant's requests
     slo_ttft_ms: float | None = None  # target for the first token; None: the engine's
     slo_tbt_ms: float | None = None  # target for the longest pause between tokens; None: the engine's
@@ -66,12 +71,44 @@ class SamplingParams:
         object.__setattr__(self, "stop", _stop_strings(self.stop))
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
         object.__setattr__(self, "logit_bias", dict(self.logit_bias or {}))
+        if self.structured_outputs is not None:
+            object.__setattr__(self, "structured_outputs", _constraint(self.structured_outputs))
+            if self.min_tokens:
+                raise RequestError(
+                    "min_tokens cannot be used with a constraint, which may have to end sooner.", "min_tokens"
+                )
         for token in self.stop_token_ids:
             _check_integer("stop_token_ids", token, 0)
         for token, bias in self.logit_bias.items():
             if not isinstance(token, Integral):
                 raise RequestError(f"logit_bias keys must be integer token ids, not {token!r:.40}.", "logit_bias")
             _check_number("logit_bias", bias, -100, 100)
+
+
+def _constraint(given: object) -> dict[str, Any]:
+    """A deep copy with just the one kind that is set, and a schema parsed."""
+    name = "structured_outputs"
+    kinds = (
+        {kind: value for kind, value in given.items() if value is not None and value is not False}
+        if isinstance(given, Mapping)
+        else {}
+    )
+    try:
+        if isinstance(kinds.get("json"), str):
+            kinds["json"] = json.loads(kinds["json"])
+        text = json.dumps(kinds, allow_nan=False, ensure_ascii=False)
+        if len(text.encode()) > MAX_CONSTRAINT_LENGTH:
+            raise ValueError(f"it is longer than {MAX_CONSTRAINT_LENGTH} bytes")
+        copy: dict[str, Any] = json.loads(text)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{name} is not usable JSON: {error!s:.200}.", name) from None
+    match list(copy.items()):
+        case [("json", dict()) | ("json_object", True) | ("regex" | "grammar", str())]:
+            return copy
+        case [("choice", [_, *_] as texts)] if all(isinstance(text, str) for text in texts):
+            return copy
+    message = "must set one of json (a schema), json_object (true), regex, grammar, or choice (a list of strings)"
+    raise RequestError(f"{name} {message}.", name)
 
 
 def _stop_strings(stop: Sequence[str] | None) -> tuple[str, ...]:

@@ -21,7 +21,8 @@ def resolve(params: SamplingParams, defaults: Mapping[str, float], eos_tokens: S
         for token in getattr(params, name):
             if not 0 <= token < vocab_size:
                 raise RequestError(f"{name} has token id {token}; this model's ids are 0 to {vocab_size - 1}.", name)
-    stop_tokens = {*map(int, params.stop_token_ids), *(() if params.ignore_eos else eos_tokens)}
+    ignore_eos = params.ignore_eos and not params.structured_outputs  # nothing may follow a grammar's end
+    stop_tokens = {*map(int, params.stop_token_ids), *(() if ignore_eos else eos_tokens)}
     if params.min_tokens and len(stop_tokens) >= vocab_size:
         raise RequestError("min_tokens cannot be reached when every token is in stop_token_ids.", "stop_token_ids")
 

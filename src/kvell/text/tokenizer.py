@@ -36,6 +36,7 @@ class Tokenizer:
         self.eos_token_id: int | None = None if eos is None else self._backend.token_to_id(eos)
         self.vocab_size: int = max(self._backend.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
         self.special_ids: frozenset[int] = frozenset(token for token, entry in added.items() if entry.special)
+        self.added_ids: dict[str, int] = {entry.content: token for token, entry in added.items()}  # special or not
         # Sentencepiece puts a space before the first word, and takes it off again when decoding.
         self.drops_first_space: bool = self._join(["▁a"]) == "a"
         self._byte_level = self._join(["a", "Ġa"]) == "a a"
@@ -79,6 +80,10 @@ class Tokenizer:
         if data is None:
             data = self._bytes[token] = self._spell(self._backend.id_to_token(token))
         return data
+
+    def to_json(self) -> str:
+        text: str = self._backend.to_str()
+        return text
 
     def first_difference(self, other: Tokenizer) -> int | None:
         """The lowest id that both have and that means something else to each."""
