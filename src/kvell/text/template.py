@@ -33,6 +33,10 @@ class ChatTemplate:
         except ModelError as error:
             self._why_missing = f"This model's chat template is unusable: {error}"
 
+    def source(self, *, for_tools: bool) -> str:
+        """The template's text, which is empty if there is none."""
+        return self._sources.get("tool_use" if for_tools and "tool_use" in self._sources else "default", "")
+
     def render(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -46,8 +50,7 @@ class ChatTemplate:
 
         `continue_final_message` leaves the last message open, and so overrides `add_generation_prompt`.
         """
-        name = "tool_use" if tools and "tool_use" in self._sources else "default"
-        if (source := self._sources.get(name)) is None:
+        if not (source := self.source(for_tools=bool(tools))):
             raise RequestError(self._why_missing, "messages")
         conversation = normalise(messages, keep_developer_role=bool(_DEVELOPER_ROLE.search(source)))
         if continue_final_message:

@@ -1,0 +1,86 @@
+"""How each family of models writes tool calls. The parser, the grammar and replayed turns all follow this table."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+NAME_CHARACTERS = r"[\w.:/-]"
+THINK, END_THINK = "<think>", "</think>"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallFormat:
+    """Calls are written `start`, then for each `head`, its JSON arguments and `tail`, `between` them, then `end`."""
+
+    name: str
+    start: str = ""
+    head: str = '{"name": "%s", "arguments": '
+    tail: str = "}"
+    between: str | None = None  # None: the model makes one call a turn
+    end: str = ""
+    openers: tuple[str, ...]  # the markers after which calls follow
+    other_markers: tuple[str, ...] = ()
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """Text that may be a single token of the model."""
+        return self.openers + self.other_markers
+
+    @property
+    def name_first(self) -> bool:
+        """Whether the name stands before the JSON, not in it."""
+        return self.head.startswith("%s")
+
+    def write(self, functions: Sequence[Mapping[str, Any]]) -> str:
+        calls = (self.head % function.get("name") + arguments_text(function) + self.tail for function in functions)
+        return self.start + (self.between or "; ").join(calls) + self.end
+
+
+HERMES = CallFormat(
+    name="hermes",
+    start="<tool_call>\n",
+    between="\n</tool_call>\n<tool_call>\n",
+    end="\n</tool_call>",
+    openers=("<tool_call>",),
+    other_markers=("</tool_call>",),
+)
+LLAMA = CallFormat(name="llama", head='{"name": "%s", "parameters": ', openers=("<|python_tag|>",))
+GRANITE = CallFormat(
+    name="granite", start="<|tool_call|>[", between=", ", end="]", openers=("<|tool_call|>", "<tool_call>")
+)
+MISTRAL = CallFormat(name="mistral", start="[TOOL_CALLS][", between=", ", end="]", openers=("[TOOL_CALLS]",))
+MISTRAL_ARGS = CallFormat(
+    name="mistral",
+    start="[TOOL_CALLS]",
+    head="%s[ARGS]",
+    tail="",
+    between="[TOOL_CALLS]",
+    openers=("[TOOL_CALLS]",),
+    other_markers=("[ARGS]", "[CALL_ID]"),
+)
+GLM = CallFormat(name="glm", head="%s\n", tail="", between="<|assistant|>", openers=("<|assistant|>",))
+
+# What gives a template away, in the order of trial. None: calls are written as XML, which is not read here.
+_SIGNS: tuple[tuple[tuple[str, ...], CallFormat | None], ...] = (
+    (("<function=",), None),
+    (("<arg_key>",), None),
+    (("<|tool_call|>",), GRANITE),
+    (("<tool_call>",), HERMES),
+    (("[TOOL_CALLS]", "[ARGS]"), MISTRAL_ARGS),
+    (("[TOOL_CALLS] [",), replace(MISTRAL, start="[TOOL_CALLS] [")),
+    (("[TOOL_CALLS]",), MISTRAL),
+    (("<|start_header_id|>", "ipython"), LLAMA),
+    (("[gMASK]", "metadata"), GLM),
+)
+
+
+def format_of(template_source: str) -> CallFormat | None:
+    return next((found for signs, found in _SIGNS if all(sign in template_source for sign in signs)), None)
+
+
+def arguments_text(function: Mapping[str, Any]) -> str:
+    arguments = function["arguments"]
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

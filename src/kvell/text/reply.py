@@ -1,0 +1,251 @@
+"""Splitting a model's reply into reasoning, text and tool calls, as it is written."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+from kvell.text.calls import END_THINK, NAME_CHARACTERS, THINK, CallFormat
+from kvell.text.scanner import Read, Scanner, discard
+
+Kind = Literal["reasoning", "text", "call", "arguments"]
+Thinking = Literal["never", "maybe", "begun"]  # "begun": the prompt has opened the block
+
+_ANYTHING = re.compile(r".*", re.DOTALL)
+_NAME = re.compile(f"{NAME_CHARACTERS}*")
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_CALL_KEYS = ("name", "function", "type", "id", *_ARGUMENT_KEYS)
+
+
+class Part(NamedTuple):
+    kind: Kind
+    text: str  # of a "call", the tool's name; its "arguments" follow
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expected:
+    """What a reply may hold beside text."""
+
+    thinking: Thinking = "never"
+    calls: CallFormat | None = None
+    names: frozenset[str] = frozenset()  # a call that no marker announces counts only if it names one of these
+    forced: bool = False  # a grammar allows nothing but calls
+    parallel: bool = True  # if not, calls after the first are dropped
+
+
+@dataclass
+class _Call:
+    announced: bool  # by a marker
+    name: str | None = None
+    early_arguments: str | None = None  # those that came before the name
+    begun: bool = False
+    has_arguments: bool = False
+
+
+class ReplyParser:
+    """One reply. What looks like a call at first, and turns out not to be, comes out as text."""
+
+    def __init__(self, expected: Expected) -> None:
+        self.calls = 0
+        self.call_is_open = False  # the last call's arguments have not been closed
+        self._expected, self._scanner = expected, Scanner()
+        self._parts: list[Part] = []
+        self._cut_short = self._dropping = False
+        self._steps = self._reply()
+
+    def push(self, text: str, *, last: bool = False, cut_short: bool = False) -> list[Part]:
+        """The parts that are now certain. In a reply that is `cut_short`, a call with half a name is dropped."""
+        self._cut_short = cut_short
+        self._scanner.feed(text, last)
+        next(self._steps, None)
+        parts, self._parts = self._parts, []
+        return merge(parts)
+
+    def _emit(self, kind: Kind, text: str) -> None:
+        # Beside forced calls there is no text, only as much of a marker as max_tokens allowed.
+        if text and not (self._expected.forced if kind == "text" else self._dropping):
+            self._parts.append(Part(kind, text))
+
+    def _reply(self) -> Read[None]:
+        scanner, expected = self._scanner, self._expected
+        if expected.thinking != "never":
+            yield from scanner.space()
+            if (yield from scanner.accept(THINK)) or expected.thinking == "begun":
+                yield from scanner.space()
+                scanner.passed()
+                yield from self._prose("reasoning", (END_THINK,))
+                yield from scanner.space()
+                scanner.passed()
+        if not (form := expected.calls):
+            self._emit("text", scanner.passed())
+            yield from scanner.run(_ANYTHING, partial(self._emit, "text"))
+            return
+        yield from scanner.space()
+        if form.name_first:  # a newline stands where a call would have its name
+            scanner.passed()
+        announced = bool((yield from scanner.accept(*form.openers))) or expected.forced
+        while True:
+            yield from self._calls(form, announced)
+            if announced and self._cut_short and not (yield from scanner.peek()):
+                return
+            self._emit("text", scanner.passed())
+            if not (announced := (yield from self._prose("text", form.openers))):
+                return
+
+    def _prose(self, kind: Kind, markers: Sequence[str]) -> Read[bool]:
+        """Emits up to one of `markers`, less the space before it, and says whether there was one."""
+        scanner, emit = self._scanner, partial(self._emit, kind)
+        plain = re.compile(rf"[^\s{re.escape(''.join(marker[0] for marker in markers))}]*")
+        while True:
+            yield from scanner.run(plain, emit)
+            scanner.passed()
+            yield from scanner.space()
+            if (yield from scanner.accept(*markers)):
+                return True
+            more = yield from scanner.character()
+            emit(scanner.passed())
+            if not more:
+                return False
+
+    def _calls(self, form: CallFormat, announced: bool) -> Read[None]:
+        """Reads a call or a list of them. What it reads and cannot use is left in `Scanner.passed`."""
+        scanner = self._scanner
+        yield from scanner.space()
+        yield from scanner.accept("[")
+        while True:
+            yield from scanner.space()
+            call = _Call(announced)
+            if form.name_first:
+                yield from self._named_call(call)
+            else:
+                yield from self._object(call)
+            if not call.begun:
+                return
+            scanner.passed()
+            yield from scanner.space()
+            if not (yield from scanner.accept(",", ";")) and (yield from scanner.peek()) != "{":
+                break
+        for closer in ("]", "</tool_call>"):
+            yield from scanner.accept(closer)
+            yield from scanner.space()
+        scanner.passed()
+
+    def _named_call(self, call: _Call) -> Read[None]:
+        scanner = self._scanner
+        pieces: list[str] = []
+        yield from scanner.run(_NAME, pieces.append)
+        call.name = "".join(pieces)
+        if not call.name or not (call.announced or call.name in self._expected.names):
+            return
+        if (yield from scanner.accept("[CALL_ID]")):
+            yield from scanner.run(_NAME, discard)
+        yield from scanner.accept("[ARGS]")
+        yield from scanner.space()
+        if (yield from scanner.peek()) == "{":
+            self._begin(call)
+            yield from self._arguments(call)
+
+    def _object(self, call: _Call, nested: bool = False) -> Read[bool]:
+        """Reads a call's keys, in any order, and says whether the object was closed."""
+        scanner = self._scanner
+        if not (yield from scanner.accept("{")):
+            return False
+        while True:
+            yield from scanner.space()
+            if (yield from scanner.accept("}")):
+                if call.begun and not call.has_arguments:
+                    call.has_arguments = True
+                    self._close("{}")
+                return True
+            key = yield from self._string()
+            yield from scanner.space()
+            if key is None or not (call.announced or call.begun or key in _CALL_KEYS):
+                return False
+            if not (yield from scanner.accept(":")):
+                return False
+            yield from scanner.space()
+            if key == "function" and not nested and (yield from scanner.peek()) == "{":
+                closed = yield from self._object(call, nested=True)
+            else:
+                closed = yield from self._field(call, key)
+            if not closed:
+                return False
+            yield from scanner.space()
+            yield from scanner.accept(",")
+
+    def _field(self, call: _Call, key: str) -> Read[bool]:
+        if key in ("name", "function") and call.name is None:
+            call.name = yield from self._string()
+            if not call.name or not (call.announced or call.name in self._expected.names):
+                return False
+            if call.announced or call.early_arguments is not None:
+                self._begin(call)
+            if call.early_arguments is not None:
+                self._close(call.early_arguments)
+            return True
+        if key not in _ARGUMENT_KEYS or call.has_arguments:
+            return (yield from self._scanner.json(discard))
+        if call.name is not None and not call.begun:
+            self._begin(call)
+        return (yield from self._arguments(call))
+
+    def _arguments(self, call: _Call) -> Read[bool]:
+        call.has_arguments = True
+        first = yield from self._scanner.peek()
+        if call.begun and first == "{":
+            if closed := (yield from self._scanner.json(partial(self._emit, "arguments"))):
+                self._close("")
+            return closed
+        pieces: list[str] = []
+        if not (yield from self._scanner.json(pieces.append)):
+            return False
+        text = "".join(pieces)
+        if first == '"' or text == "null":  # some models quote the arguments, as the API does
+            text = _unquote(text) or "{}"
+        if call.begun:
+            self._close(text)
+        else:
+            call.early_arguments = text
+        return True
+
+    def _string(self) -> Read[str | None]:
+        pieces: list[str] = []
+        if (yield from self._scanner.peek()) == '"' and (yield from self._scanner.json(pieces.append)):
+            return _unquote("".join(pieces))
+        return None
+
+    def _begin(self, call: _Call) -> None:
+        call.begun = True
+        self._dropping = self.calls > 0 and not self._expected.parallel
+        if not self._dropping:
+            self.calls += 1
+            self.call_is_open = True
+        self._emit("call", call.name or "")
+
+    def _close(self, rest_of_arguments: str) -> None:
+        self._emit("arguments", rest_of_arguments)
+        if not self._dropping:
+            self.call_is_open = False
+
+
+def merge(parts: Sequence[Part]) -> list[Part]:
+    """Joins neighbours of one kind, other than calls."""
+    merged: list[Part] = []
+    for kind, group in groupby(parts, key=lambda part: part.kind):
+        run = list(group)
+        merged += run if kind == "call" else [Part(kind, "".join(part.text for part in run))]
+    return merged
+
+
+def _unquote(text: str) -> str | None:
+    try:
+        value: str = json.loads(text, strict=False)
+        value.encode()  # an escape can spell half of a surrogate pair, which no answer can carry
+    except (ValueError, AttributeError):
+        return None
+    return value

@@ -1,0 +1,127 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from kvell.text.calls import GLM, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS
+from kvell.text.reply import Expected, ReplyParser, merge
+
+FORMATS = [HERMES, LLAMA, GRANITE, MISTRAL, MISTRAL_ARGS, GLM]
+ARGUMENTS = r'{"a": "} \" </tool_call> \\", "b": [{"c": "鬱"}]}'
+CALL = [("call", "f"), ("arguments", ARGUMENTS)]
+EMPTY_CALL = [("call", "f"), ("arguments", "{}")]
+
+
+def expecting(form, **fields):
+    return Expected(calls=form, names=frozenset({"f", "g"}), **fields)
+
+
+def parse(expected, pieces, cut_short=False):
+    parser = ReplyParser(expected)
+    parts = [part for piece in pieces[:-1] for part in parser.push(piece)]
+    parts += parser.push(pieces[-1], last=True, cut_short=cut_short)
+    return merge(parts), parser.calls, parser.call_is_open
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("forced", [False, True])
+def test_what_a_format_writes_is_read_back(form, forced):
+    text = form.write([{"name": "f", "arguments": ARGUMENTS}, {"name": "g", "arguments": {}}])
+    assert parse(expecting(form, forced=forced), list(text)) == ([*CALL, ("call", "g"), ("arguments", "{}")], 2, False)
+    assert parse(expecting(form, forced=forced, parallel=False), [text]) == (CALL, 1, False)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_forced_call_cut_anywhere_leaks_no_text(form):
+    text = form.write([{"name": "f", "arguments": ARGUMENTS}] * 2)
+    for end in range(len(text)):
+        parts, _, _ = parse(expecting(form, forced=True), [text[:end]], cut_short=True)
+        for kind, value in parts:
+            assert value == "f" if kind == "call" else kind == "arguments" and ARGUMENTS.startswith(value)
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "parts"),
+    [
+        (HERMES, 'Wait.\n<tool_call>{"name":"f"}</tool_call>\nOK', [("text", "Wait."), *EMPTY_CALL, ("text", "OK")]),
+        (HERMES, f'<tool_call>{{"arguments": {ARGUMENTS}, "name": "f"}}', CALL),
+        (HERMES, '<tool_call>{"name": "f", "arguments": "{}"}', EMPTY_CALL),
+        (HERMES, '<tool_call>{"name": "f", "arguments": null}', EMPTY_CALL),
+        (HERMES, '<tool_call>{"name": "other", "arguments": {}}', [("call", "other"), ("arguments", "{}")]),
+        (LLAMA, '<|python_tag|>{"type": "function", "name": "f", "parameters": {}}', EMPTY_CALL),
+        (GRANITE, '<tool_call>[{"type": "function", "function": {"name": "f", "arguments": {}}}]', EMPTY_CALL),
+        (GRANITE, '[{"name": "f", "arguments": {}}]', EMPTY_CALL),
+        (MISTRAL, '[TOOL_CALLS] [{"name": "f", "arguments": {}, "id": "123456789"}]', EMPTY_CALL),
+        (MISTRAL_ARGS, "[TOOL_CALLS]f[CALL_ID]123456789[ARGS]{}", EMPTY_CALL),
+        (GLM, "\nLooking.<|assistant|>f\n{}", [("text", "Looking."), *EMPTY_CALL]),
+    ],
+)
+def test_calls_as_models_vary_them(form, text, parts):
+    assert parse(expecting(form), [text])[0] == parts
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"name": "Ada", "arguments": {}}',
+        '{"name": "f", "age": 3}',
+        "[1, 2] and a < b \n",
+        "f is a tool",
+        "Use <tool_call> tags, or [TOOL_CALLS] too <tool",
+        '<tool_call>{"name": "\\ud800"}',
+    ],
+)
+def test_what_is_not_a_call_stays_text(form, text):
+    assert parse(expecting(form), list(text))[0] == [("text", text)]
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "parts"),
+    [
+        ("maybe", "<think>\nHm, <b>.\n</think>\n\nYes", [("reasoning", "Hm, <b>."), ("text", "Yes")]),
+        ("maybe", "<think>\n\n</think>\n\nYes", [("text", "Yes")]),
+        ("maybe", " No <think>", [("text", " No <think>")]),
+        ("begun", "Hm</think>Yes", [("reasoning", "Hm"), ("text", "Yes")]),
+        ("begun", "Hm </thi", [("reasoning", "Hm </thi")]),
+        ("never", "<think>a</think>", [("text", "<think>a</think>")]),
+    ],
+)
+def test_reasoning_is_set_apart(thinking, text, parts):
+    assert parse(Expected(thinking=thinking), list(text))[0] == parts
+
+
+def test_text_and_arguments_are_not_held_back():
+    parser = ReplyParser(expecting(HERMES))
+    assert parser.push("Let me") == [("text", "Let me")]
+    assert parser.push('<tool_call>{"name": "f", "arguments": {"a": "x') == [("call", "f"), ("arguments", '{"a": "x')]
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_cuts_make_no_difference(form):
+    rng = random.Random(form.start)
+    whole = form.write([{"name": "f", "arguments": ARGUMENTS}])
+    words = [whole, form.start, form.head % "g", form.end, *form.markers, "<think>", "</think>", '"name"', "null"]
+    words += ['"arguments": ', '"function": ', *'{}[]",:;\\ \nf<']
+    for _ in range(600):
+        text = "".join(word[: rng.choice([999, 999, rng.randrange(40)])] for word in rng.choices(words, k=12))
+        expected = replace(
+            expecting(form, forced=rng.random() < 0.2, parallel=rng.random() < 0.8),
+            thinking=rng.choice(["never", "never", "maybe", "begun"]),
+        )
+        cuts, cut_short = sorted(rng.choices(range(len(text) + 1), k=rng.randrange(40))), rng.random() < 0.5
+        pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+        result = parse(expected, [text], cut_short)
+        assert parse(expected, pieces, cut_short) == result, text
+        kinds = [None, *(kind for kind, _ in result[0])]
+        assert all(kinds[at - 1] == "call" for at, kind in enumerate(kinds) if kind == "arguments"), text
+
+
+@pytest.mark.parametrize(
+    "text", [" " * 20_000, "<tool_call>" * 2_000, '{"function": ' * 2_000, '{"id": "' + "x" * 20_000]
+)
+def test_long_undecided_text_is_not_read_again(text):
+    parser = ReplyParser(expecting(HERMES))
+    for character in text:
+        parser.push(character)
+        assert len(parser._scanner._text) <= len("<tool_call>")
