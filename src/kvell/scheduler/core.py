@@ -40,6 +40,7 @@ class Scheduler:
         self.waiting = self._turns.waiting
         self.running: dict[Request, None] = {}  # an ordered set, first started first
         self.loading: dict[Request, _Loading] = {}  # running requests whose pages are on their way from a lower tier
+        self.load_seconds = 0.0  # that requests have waited for loads which brought pages
         self.preemptions = 0
         self._numbers = itertools.count()
 
@@ -193,6 +194,7 @@ class Scheduler:
             if load.ended or now - loading.started > LOAD_GRACE_SECONDS + saved:
                 load.end()
                 del self.loading[request]
+                self.load_seconds += now - loading.started if load.tiers else 0.0
                 request.paused = False
                 self._settle(request, load.tiers, load.damaged)
 

@@ -24,6 +24,11 @@ class StepCost:
         self.base, self.rate = 0.02, 0.004  # guesses; only their ratio outlives the first measurement
         self._base_evidence = self._rate_evidence = 0.0
 
+    @property
+    def measured_rate(self) -> float | None:
+        """None until steps that were mostly arithmetic have been timed."""
+        return self.rate if self._rate_evidence >= 0.5 else None
+
     def work(self, start: int, length: int, outputs: int = 0) -> float:
         return length * (1 + self._key_work * (start + length / 2)) + self._output_work * outputs
 
