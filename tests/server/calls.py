@@ -55,3 +55,26 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
+
+
+def anthropic_client(server):
+    from anthropic import Anthropic
+
+    return Anthropic(base_url=server.url, api_key="unused", max_retries=0)
+
+
+def streamed_choice(client, **request):
+    """What the OpenAI client makes of a chat's stream."""
+    from openai.lib.streaming.chat import ChatCompletionStreamState
+
+    state = ChatCompletionStreamState()
+    for chunk in client.chat.completions.create(**request, stream=True):
+        state.handle_chunk(chunk)
+    return state.current_completion_snapshot.choices[0]
+
+
+def gist(choice):
+    """A chat's choice, less its random ids."""
+    calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
+    reasoning = getattr(choice.message, "reasoning_content", None)
+    return choice.finish_reason, reasoning, choice.message.content or "", calls

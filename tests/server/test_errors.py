@@ -24,9 +24,11 @@ FOR_BOTH_ROUTES = [
     ({"stream_options": {"include_usage": []}}, "stream_options.include_usage"),
     ({"slo_ttft_ms": -1}, "slo_ttft_ms"),
     ({"best_of": 2}, "best_of"),
-    ({"response_format": {"type": "json_object"}}, "response_format"),
-    ({"guided_regex": "a+"}, "guided_regex"),
-    ({"guided_json": {}}, "guided_json"),
+    ({"response_format": {"type": "json_schema"}}, "response_format"),
+    ({"response_format": {"type": "xml"}}, "response_format.type"),
+    ({"guided_regex": "a+", "guided_choice": ["a"]}, "guided_choice"),
+    ({"guided_json": "{"}, "guided_json"),
+    ({"guided_choice": []}, "guided_choice"),
     ({"prompt_logprobs": 0}, "prompt_logprobs"),
 ]
 BAD_FIELDS = [
@@ -40,7 +42,12 @@ BAD_FIELDS = [
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),
     (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
-    (CHAT, {"tools": [{"type": "function"}]}, "tools"),
+    (CHAT, {"tools": [{"type": "function"}]}, "tools[0]"),
+    (CHAT, {"tools": [{"type": "web_search"}]}, "tools[0]"),
+    (CHAT, {"tools": [{"function": {"name": "two words"}}]}, "tools[0]"),
+    (CHAT, {"tools": [{"function": {"name": "f"}}] * 2}, "tools"),
+    (CHAT, {"tools": [{"function": {"name": "f"}}], "tool_choice": {"function": {"name": "g"}}}, "tool_choice"),
+    (CHAT, {"tool_choice": ["auto"]}, "tool_choice"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
     (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
 ]

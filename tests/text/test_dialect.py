@@ -86,6 +86,18 @@ def test_system_text_that_a_template_refuses_joins_a_user_turn(dialect):
     assert dialect(turns(refuse("m.role == 'system'"))).render(messages[:2]) == "|user:0\n\n1"
 
 
+def test_system_text_that_a_template_would_lose_is_kept(dialect):
+    system = {"role": "system", "content": "S"}
+    others = turns(EACH_CALL).replace("in messages", "in messages if m.role != 'system'")
+    last_system = "{{ messages | selectattr('role', 'eq', 'system') | map(attribute='content') | list | last }}"
+    later = [system, ROUND[0], {"role": "assistant", "content": "A"}, {**system, "content": "T"}, ROUND[0]]
+    assert dialect(last_system + others).render(later) == "S|user:Q|assistant:A|user:T\n\nQ"
+    only_before_a_user = "{% if messages[-1].role == 'user' %}" + last_system + "{% endif %}"
+    mistral = dialect("{# [TOOL_CALLS] #}" + LISTING + only_before_a_user + others)
+    assert mistral.render([system, ROUND[0]]) == "S|user:Q"
+    assert mistral.render([system, *ROUND]).startswith("|user:S\n\nQ|")
+
+
 def test_the_prompt_tells_whether_reasoning_can_follow(dialect):
     thinker = dialect("{# </think> #}" + turns())
     prompts = ["assistant\n", "<think>\n", "<think>\n\n</think>\n\n"]

@@ -30,6 +30,12 @@ def serve(
         list[str] | None,
         typer.Option(envvar="KVELL_API_KEY", help="A key that requests must carry. Repeat it; each is a tenant."),
     ] = None,
+    allowed_origins: Annotated[
+        list[str] | None,
+        typer.Option(
+            envvar="KVELL_ALLOWED_ORIGINS", help="Web pages that may call the server, such as http://localhost:3000."
+        ),
+    ] = None,
     kv_events: Annotated[
         str,
         typer.Option(
@@ -37,11 +43,12 @@ def serve(
         ),
     ] = "off",
 ) -> None:
-    """Serve a model over OpenAI's HTTP API."""
+    """Serve a model over OpenAI's and Anthropic's HTTP APIs."""
     from kvell.engine.core import Engine
 
     if not all(re.fullmatch(r"[!-~]+", key) for key in api_key or ()):
         raise OptionError("--api-key must be printable ASCII without spaces, and not empty.")
+    origins = _origins(allowed_origins or [])
     # The port comes first, so that a taken one is reported before a long download.
     with _listen(host, port) as listener, closing(Engine(model, options)) as engine:
         from kvell.server import Cluster, ServerSettings
@@ -49,10 +56,23 @@ def serve(
 
         address, port = listener.getsockname()[:2]
         name = served_model_name or model
-        settings = ServerSettings(name=name, host=address, port=port, api_keys=api_key or (), kv_events=kv_events)
+        settings = ServerSettings(
+            name=name, host=address, port=port, api_keys=api_key or (), allowed_origins=origins, kv_events=kv_events
+        )
         with closing(Cluster(engine, settings)) as cluster:
             print(f"Serving {name} at http://{settings.authority(port)}/v1\n{_summary(engine)}", file=sys.stderr)
             run_server(engine, listener, cluster, settings)
+
+
+def _origins(given: list[str]) -> list[str]:
+    """As a browser would send them. They may be separated by commas, or be a JSON list, as vLLM takes them."""
+    origins = []
+    for text in re.findall(r'[^\s,"]+', " ".join(re.sub(r"^\[(.*)\]$", r"\1", value.strip()) for value in given)):
+        origin = text.lower().removesuffix("/")
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*?#@]+", origin):
+            raise OptionError(f"--allowed-origins takes * or origins such as http://localhost:3000, not {text!r}.")
+        origins.append(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin))
+    return origins
 
 
 def _summary(engine: Engine) -> str:

@@ -1,4 +1,4 @@
-"""The HTTP server: OpenAI's API and vLLM's extensions over one engine."""
+"""The HTTP server: OpenAI's and Anthropic's APIs and vLLM's extensions over one engine."""
 
 from kvell.server.cluster import Cluster
 from kvell.server.runner import serve

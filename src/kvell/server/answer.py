@@ -17,7 +17,7 @@ from kvell.engine.streams import AsyncStream
 from kvell.errors import KvellError
 from kvell.server.auth import tenant_of
 from kvell.server.generation import Generation
-from kvell.server.wire import Json, describe_error, dump, event
+from kvell.server.wire import Json
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _EVENT_HEADERS = [
@@ -55,52 +55,42 @@ class Answer(Response):
 
     async def _send_events(self, stream: AsyncStream, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        writer = self._generation.writer
+        await _send_part(send, writer.opening())
         try:
             async for pieces in stream:
                 if self._work(pieces) <= _INLINE_WORK:
-                    await _send_part(send, b"".join(map(self._event, pieces)))
+                    await _send_part(send, b"".join(map(self._events, pieces)))
                 else:
                     for piece in pieces:
-                        await _send_part(send, await asyncio.to_thread(self._event, piece))
+                        await _send_part(send, await asyncio.to_thread(self._events, piece))
         except KvellError as error:
-            ending = event(describe_error(error)[1])  # without [DONE], which would pass for a complete answer
+            ending = writer.failure(error)
         else:
-            ending = b"data: [DONE]\n\n"
-            if self._generation.include_usage:
-                ending = event({**self._generation.writer.head(), "choices": [], "usage": self._usage()}) + ending
+            ending = writer.ending(self._usage())
         await send({"type": "http.response.body", "body": ending})
 
     async def _send_whole(self, stream: AsyncStream, send: Send) -> None:
         pieces = [piece async for arrived in stream for piece in arrived]
         choices = join(pieces) if len(pieces) <= _INLINE_WORK else await asyncio.to_thread(join, pieces)
         self._usages = {choice.index: choice.usage for choice in choices if choice.usage}
-        opening = (
-            dump({**self._generation.writer.head(), **self._extras, "usage": self._usage()})[:-1] + b',"choices":['
-        )
+        parts = self._generation.writer.whole(choices, self._usage(), self._extras)
         if self._work(choices) <= _INLINE_WORK:
-            body = opening + b",".join(map(self._choice, choices)) + b"]}"
+            body = b"".join(parts)
             headers = [*_JSON_HEADERS, (b"content-length", b"%d" % len(body))]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             await send({"type": "http.response.body", "body": body})
             return
         # With echo and logprobs an answer can take hundreds of megabytes, so only one choice is written at a time.
         await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
-        for number, choice in enumerate(choices):
-            await _send_part(send, (b"," if number else opening) + await asyncio.to_thread(self._choice, choice))
-        await send({"type": "http.response.body", "body": b"]}"})
+        while part := await asyncio.to_thread(next, parts, b""):
+            await _send_part(send, part)
+        await send({"type": "http.response.body", "body": b""})
 
-    def _choice(self, choice: Completion) -> bytes:
-        return dump(self._generation.writer.choice(choice))
-
-    def _event(self, piece: Completion) -> bytes:
+    def _events(self, piece: Completion) -> bytes:
         if piece.usage:
             self._usages[piece.index] = piece.usage
-        chunk = {**self._generation.writer.head(), "choices": [self._generation.writer.choice(piece)]}
-        if piece.usage:
-            chunk |= self._extras
-        if self._generation.include_usage:
-            chunk["usage"] = None
-        return event(chunk)
+        return self._generation.writer.events(piece, self._extras if piece.usage else {})
 
     def _work(self, pieces: Sequence[Completion]) -> int:
         tokens = sum(len(piece.token_ids) + len(piece.prompt_logprobs) for piece in pieces)
@@ -129,7 +119,8 @@ class Answer(Response):
 
 
 async def _send_part(send: Send, data: bytes) -> None:
-    await send({"type": "http.response.body", "body": data, "more_body": True})
+    if data:
+        await send({"type": "http.response.body", "body": data, "more_body": True})
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:

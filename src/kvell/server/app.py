@@ -10,6 +10,7 @@ from typing import TypeVar
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -17,14 +18,16 @@ from starlette.routing import Route
 from kvell.cache.peer.messages import PATH as OFFER_PATH
 from kvell.engine.core import Engine
 from kvell.errors import EngineStoppedError, KvellError
-from kvell.server import chat, completions, tokens
+from kvell.server import chat, completions, messages, responses, tokens
 from kvell.server.answer import Answer
 from kvell.server.auth import RequireKey, tenant_of
 from kvell.server.body import parse_body, read_body
 from kvell.server.cluster import Cluster
 from kvell.server.generation import Generation
+from kvell.server.openapi import BodyRoute, openapi_route
 from kvell.server.schemas import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from kvell.server.settings import ServerSettings
+from kvell.server.status import status_routes
 from kvell.server.wire import Json, UnknownModelError, answer_error, json_response
 
 AnyBody = TypeVar("AnyBody", bound=Body)
@@ -36,6 +39,9 @@ def create_app(engine: Engine, cluster: Cluster, settings: ServerSettings) -> St
     routes = [
         service.post("/v1/chat/completions", ChatBody, chat.translate),
         service.post("/v1/completions", CompletionBody, completions.translate),
+        service.post("/v1/messages", messages.MessagesBody, messages.translate),
+        service.post("/v1/messages/count_tokens", messages.CountTokensBody, messages.count_tokens),
+        service.post("/v1/responses", responses.ResponsesBody, responses.translate),
         service.post("/v1/chat/completions/render", ChatBody, tokens.render_chat),
         service.post("/v1/completions/render", CompletionBody, tokens.render_completion),
         service.post("/tokenize", TokenizeBody, tokens.tokenize),
@@ -48,10 +54,21 @@ def create_app(engine: Engine, cluster: Cluster, settings: ServerSettings) -> St
         Route("/reset_prefix_cache", service.reset_prefix_cache, methods=["POST"]),
         Route(OFFER_PATH, cluster.offer, methods=["POST"]),
         Route("/kv/snapshot", cluster.snapshot),
+        *status_routes(engine, settings.name, cluster.epoch),
     ]
+    routes.append(openapi_route(routes, settings))
     # Starlette logs the traceback of an error that only the handler for Exception takes.
     handlers = {KvellError: answer_error, HTTPException: answer_error, Exception: answer_error}
     middleware = [Middleware(RequireKey, settings.api_keys, service.needs_no_key)] if settings.api_keys else []
+    if settings.allowed_origins:  # outermost: a preflight carries no key, and a page must be able to read a 401
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["retry-after"],
+        )
+        middleware.insert(0, cors)
     return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
 
@@ -78,14 +95,14 @@ class _Service:
         async def endpoint(request: Request) -> Response:
             return await asyncio.to_thread(prepare, await read_body(request), tenant_of(request.scope))
 
-        return Route(path, endpoint, methods=["POST"])
+        return BodyRoute(path, endpoint, schema)
 
     def needs_no_key(self, request: Request) -> bool:
         """Load balancers and scrapers carry no key, and peers and routers have the cluster's."""
         path = request.scope["path"]
         if path == "/server_info":
             return self._cluster.publishing and self._cluster.admits(request)
-        return path in ("/health", "/metrics", OFFER_PATH, "/kv/snapshot")
+        return path in ("/", "/health", "/metrics", OFFER_PATH, "/kv/snapshot")
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": [self._model_card()]})

@@ -10,6 +10,8 @@ from typing import Any
 from kvell.engine.core import Engine
 from kvell.engine.outputs import Completion, TokenLogprob
 from kvell.errors import RequestError
+from kvell.server.choices import ChoicesWriter
+from kvell.server.constraints import checked, requested_constraint
 from kvell.server.generation import Generation
 from kvell.server.logprobs import completion_logprobs
 from kvell.server.schemas import CompletionBody
@@ -39,9 +41,8 @@ def translate(engine: Engine, body: CompletionBody) -> Generation:
     )
     return Generation(
         prompts=prompts,
-        params=params,
+        params=checked(engine, params, requested_constraint(body)),
         stream=body.stream,
-        include_usage=bool(body.stream_options and body.stream_options.include_usage),
         writer=_CompletionWriter(engine.tokenizer, body, given, prompts),
     )
 
@@ -72,10 +73,11 @@ class _Cursor:
         return offsets
 
 
-class _CompletionWriter:
+class _CompletionWriter(ChoicesWriter):
     def __init__(
         self, tokenizer: Tokenizer, body: CompletionBody, given: list[str | list[int]], prompts: list[list[int]]
     ) -> None:
+        super().__init__(body)
         self._tokenizer, self._body, self._prompts = tokenizer, body, prompts
         self._head = {
             "id": f"cmpl-{uuid.uuid4().hex}",

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from kvell.engine.outputs import Completion
+from kvell.errors import KvellError
 from kvell.sampling.params import SamplingParams
 from kvell.server.wire import Json
 
 
 class Writer(Protocol):
-    """Puts one request's output into the shape of its route."""
+    """Puts one request's output into the shape of its API. `usage` is laid out as in a chat completion."""
 
-    def head(self) -> Json:
-        """The fields that stand beside the choices."""
+    def whole(self, choices: Sequence[Completion], usage: Json, extras: Json) -> Iterator[bytes]:
+        """The body of an unstreamed answer, in parts that each hold at most one choice."""
 
-    def choice(self, piece: Completion) -> Json:
-        """A whole choice or, in a stream, its next piece."""
+    def opening(self) -> bytes:
+        """The events that a stream begins with."""
+
+    def events(self, piece: Completion, extras: Json) -> bytes:
+        """The events for the next piece of a choice."""
+
+    def ending(self, usage: Json) -> bytes:
+        """The events that end a complete stream."""
+
+    def failure(self, error: KvellError) -> bytes:
+        """The event that ends a broken stream."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,5 +36,4 @@ class Generation:
     prompts: list[list[int]]
     params: SamplingParams
     stream: bool
-    include_usage: bool  # in a stream; a whole answer always has it
     writer: Writer

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -62,8 +62,25 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class ResponseFormat(Fields):
-    type: str
+class NamedSchema(Fields):
+    schema_: Any = Field(None, alias="schema")
+
+
+class ResponseFormat(NamedSchema):
+    """Chat completions nest the schema in `json_schema`; the other APIs give it directly."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Fields):
+    json_: Any = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Items[str] | None = None
+    grammar: str | None = None
+    structural_tag: Unsupported = None
+    whitespace_pattern: Unsupported = None
 
 
 class TransferParams(Fields):
@@ -104,24 +121,27 @@ class GenerationBody(Body, SamplingFields):
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
     best_of: Integer | None = None
+
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Any = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
 
     kv_transfer_params: TransferParams | None = None
 
     allowed_token_ids: Unsupported = None
     bad_words: Unsupported = None
-    guided_choice: Unsupported = None
-    guided_grammar: Unsupported = None
-    guided_json: UnsupportedEvenIfEmpty = None
-    guided_regex: Unsupported = None
     prompt_logprobs: UnsupportedEvenIfEmpty = None
-    structured_outputs: Unsupported = None
     truncate_prompt_tokens: Unsupported = None
     use_beam_search: Unsupported = None
 
 
 class TemplateFields(Fields):
     tools: Items[dict[str, Any]] | None = None
+    tool_choice: Any = "auto"
+    reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -140,10 +160,31 @@ class ChatBody(GenerationBody, TemplateFields):
     messages: list[Any]
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
     audio: Unsupported = None
     echo: Unsupported = None
     functions: Unsupported = None
+
+
+class BlocksBody(Body):
+    """The fields that /v1/messages and /v1/responses share with a chat."""
+
+    stream: bool = False
+    temperature: Number | None = None
+    top_p: Number | None = None
+    top_k: Integer | None = None
+    min_p: Number | None = None
+    repetition_penalty: Number | None = None
+    seed: Integer | None = None
+    ignore_eos: bool = False
+    cache_salt: str | None = None
+    priority: Integer = 0
+    slo_ttft_ms: Milliseconds | None = None
+    slo_tbt_ms: Milliseconds | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    def as_chat(self, **fields: Any) -> ChatBody:
+        return ChatBody.model_construct(**{name: getattr(self, name) for name in BlocksBody.model_fields}, **fields)
 
 
 class TokenizeBody(Body, TemplateFields):

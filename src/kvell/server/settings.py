@@ -13,6 +13,7 @@ class ServerSettings:
     host: str  # the IP address that is bound
     port: int
     api_keys: Sequence[str] = field(default=(), repr=False)
+    allowed_origins: Sequence[str] = ()  # of web pages that may call the server
     kv_events: str = "off"
 
     @property

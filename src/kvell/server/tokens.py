@@ -5,26 +5,23 @@ from __future__ import annotations
 from kvell.cache.keys import namespace
 from kvell.engine.core import Engine
 from kvell.errors import RequestError
-from kvell.server import chat, completions
+from kvell.server import completions, conversation
 from kvell.server.logprobs import token_label
 from kvell.server.schemas import ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
-from kvell.server.translate import template_arguments
 from kvell.server.wire import Json
 from kvell.text import TextStream
-
-# Clients count tokens in order to cut a text down, so /tokenize goes beyond a short context.
-_TOKENIZE_AT_LEAST = 131_072
 
 
 def tokenize(engine: Engine, body: TokenizeBody) -> Json:
     if body.prompt is not None and body.messages is None:
         text, add_special_tokens = body.prompt, body.add_special_tokens is not False
     elif body.messages is not None and body.prompt is None:
-        text = engine.chat_template.render(body.messages, **template_arguments(body))
+        text = conversation.render(engine, body.messages, body)
         add_special_tokens = bool(body.add_special_tokens)
     else:
         raise RequestError("Give either prompt or messages.", "prompt")
-    tokens = engine.tokenizer.encode(text, add_special_tokens, limit=max(engine.max_model_len, _TOKENIZE_AT_LEAST))
+    limit = max(engine.max_model_len, conversation.COUNT_AT_LEAST)
+    tokens = engine.tokenizer.encode(text, add_special_tokens, limit=limit)
     labels = [token_label(engine.tokenizer, token) for token in tokens] if body.return_token_strs else None
     return {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens, "token_strs": labels}
 
@@ -43,7 +40,7 @@ def render_completion(engine: Engine, body: CompletionBody) -> list[Json]:
 
 
 def render_chat(engine: Engine, body: ChatBody) -> Json:
-    return _rendered(engine, body, chat.encode(engine, body))
+    return _rendered(engine, body, conversation.encode(engine, body))
 
 
 def _rendered(engine: Engine, body: GenerationBody, prompt: list[int]) -> Json:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from kvell.errors import RequestError
@@ -17,9 +19,6 @@ def sampling_params(
 ) -> SamplingParams:
     if body.best_of not in (None, body.n):
         raise RequestError(f"best_of is supported only when it equals n ({body.n}).", "best_of")
-    if body.response_format and body.response_format.type != "text":
-        message = f"response_format of type {body.response_format.type!r:.40} is not supported; only 'text' is."
-        raise RequestError(message, "response_format")
     limits = (body.max_completion_tokens, body.max_tokens, default_max_tokens)
     return SamplingParams(
         **{name: getattr(body, name) for name in SamplingFields.model_fields},
@@ -34,9 +33,10 @@ def template_arguments(body: TemplateFields) -> dict[str, Any]:
     for name in _SET_BY_THE_REQUEST:
         if name in body.chat_template_kwargs:
             raise RequestError(f"chat_template_kwargs must not set {name}.", "chat_template_kwargs")
+    effort = body.reasoning_effort
     return {
+        **({"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}),
         **body.chat_template_kwargs,
-        "tools": body.tools,
         "add_generation_prompt": body.add_generation_prompt,
         "continue_final_message": body.continue_final_message,
     }
@@ -50,6 +50,19 @@ def check_length(prompt: Sequence[int], context: int, field: str) -> None:
         # Clients recognise an overflow by "maximum context length".
         message = f"This model's maximum context length is {context} tokens. The prompt has {len(prompt)}. Shorten it."
         raise RequestError(message, field)
+
+
+@contextmanager
+def renamed(**names: str) -> Iterator[None]:
+    """Makes an error about one of our fields speak of the caller's field instead."""
+    try:
+        yield
+    except RequestError as error:
+        ours = re.split(r"[.\[]", error.param or "")[0]
+        if ours not in names:
+            raise
+        message = re.sub(rf"^{re.escape(error.param or '')}\b", names[ours], str(error))
+        raise RequestError(message, names[ours]) from None
 
 
 def _bias_token(key: str) -> int:

@@ -41,8 +41,22 @@ _STATUS_AND_CODE: dict[type[Exception], tuple[int, str | None]] = {  # subclasse
 }
 
 
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "api_error",
+}
+
+
 def dump(value: object) -> bytes:
     return to_json(value, inf_nan_mode="null")
+
+
+def named_event(value: Json) -> bytes:
+    return b"event: %b\n%b" % (value["type"].encode(), event(value))
 
 
 def event(value: Json) -> bytes:
@@ -66,21 +80,33 @@ def describe_error(error: Exception) -> tuple[int, Json]:
     return 500, _error_body(500, "The server failed to handle the request; its log has the cause.")
 
 
+def for_anthropic(status: int, body: Json) -> Json:
+    """An error body with the envelope and the type that Anthropic's clients expect."""
+    return {"type": "error", "error": {**body["error"], "type": _ANTHROPIC_TYPES.get(status, body["error"]["type"])}}
+
+
 async def answer_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
-        if request.scope["path"] in ("/chat/completions", "/completions", "/models"):
+        if request.scope["path"] in ("/chat/completions", "/completions", "/responses", "/models"):
             message += ". The base URL must end in /v1."
-        response = json_response(_error_body(error.status_code, message), error.status_code)
+        elif request.scope["path"].startswith("/v1/v1/"):
+            message += ". This client's base URL must not end in /v1."
+        response = _error_response(request, error.status_code, _error_body(error.status_code, message))
         response.headers.update(error.headers or {})
         return response
     status, body = describe_error(error)
-    response = json_response(body, status)
+    response = _error_response(request, status, body)
     if status == 429:
         response.headers["retry-after"] = "1"
     if status == 401:
         response.headers["www-authenticate"] = "Bearer"
     return response
+
+
+def _error_response(request: Request, status: int, body: Json) -> Response:
+    anthropic = request.scope["path"].startswith("/v1/messages")
+    return json_response(for_anthropic(status, body) if anthropic else body, status)
 
 
 def _error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:

@@ -49,7 +49,11 @@ HERMES = CallFormat(
 )
 LLAMA = CallFormat(name="llama", head='{"name": "%s", "parameters": ', openers=("<|python_tag|>",))
 GRANITE = CallFormat(
-    name="granite", start="<|tool_call|>[", between=", ", end="]", openers=("<|tool_call|>", "<tool_call>")
+    name="granite",
+    start="<|tool_call|>[",
+    between=", ",
+    end="]",
+    openers=("<|tool_call|>", "<tool_call>", "<function_call>"),  # Granite 3.1 writes all three
 )
 MISTRAL = CallFormat(name="mistral", start="[TOOL_CALLS][", between=", ", end="]", openers=("[TOOL_CALLS]",))
 MISTRAL_ARGS = CallFormat(

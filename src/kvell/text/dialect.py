@@ -51,7 +51,11 @@ class Dialect:
         self._shows_two_calls = self._shows([_USER, *_round(["other", _PROBE], "")], other_tools)
         self._shows_results = self._native and self._shows([_USER, *_round(["other"], _PROBE)], other_tools)
         self._shows_system = self._shows([system, _USER])
-        self._shows_later_system = self._shows([_USER, {"role": "assistant", "content": "Hi"}, system, _USER])
+        self._shows_system_with_results = self._shows([system, _USER, *_round(["other"], "")], other_tools)
+        exchange, other_system = [_USER, {"role": "assistant", "content": "Hi"}], {**system, "content": "Other"}
+        self._shows_later_system = self._shows([*exchange, system, _USER]) and (
+            self._shows([system, *exchange, other_system, _USER])  # some templates keep only the last
+        )
         self._thinks = END_THINK in source or THINK in source
 
     def render(self, messages: Sequence[Mapping[str, Any]], *, tools: Tools | None = None, **options: Any) -> str:
@@ -98,8 +102,9 @@ class Dialect:
         """Moves system text that the template would lose or refuse into the next user turn."""
         result: list[Message] = []
         moved: list[str] = []
+        shows_first = self._shows_system_with_results if conversation[-1]["role"] == "tool" else self._shows_system
         for message in conversation:
-            shown = self._shows_later_system if result else self._shows_system
+            shown = self._shows_later_system if result else shows_first
             if message["role"] not in ("system", "developer") or shown or "tools" in message:
                 if moved and message["role"] == "user":
                     message["content"], moved = "\n\n".join([*moved, message["content"]]), []

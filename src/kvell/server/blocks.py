@@ -1,0 +1,77 @@
+"""The layout that /v1/messages and /v1/responses share: one choice, as a list of blocks that open, grow and close."""
+
+from __future__ import annotations
+
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from kvell.engine.outputs import Completion
+from kvell.server.wire import Json, dump, named_event
+from kvell.text.reply import Expected, Kind, ReplyParser
+
+
+@dataclass
+class Block:
+    kind: Kind  # never "arguments", which are the text of a "call"
+    index: int
+    name: str  # of the tool
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:24])
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlocksWriter(ABC):
+    def __init__(self, expected: Expected) -> None:
+        self.parser = ReplyParser(expected)
+        self.blocks: list[Block] = []
+        self.last = Completion(0)  # the latest piece
+
+    @abstractmethod
+    def answer(self, usage: Json) -> Json:
+        """The complete answer."""
+
+    @abstractmethod
+    def opened(self, block: Block) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def grown(self, block: Block, text: str) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def closed(self, block: Block, final: bool) -> Iterable[Json]: ...
+
+    def send(self, events: Iterable[Json]) -> bytes:
+        return b"".join(map(named_event, events))
+
+    def whole(self, choices: Sequence[Completion], usage: Json, extras: Json) -> Iterator[bytes]:
+        for _ in self._take(choices[0]):
+            pass
+        yield dump(self.answer(usage))
+
+    def events(self, piece: Completion, extras: Json) -> bytes:
+        return self.send(self._take(piece))
+
+    def _take(self, piece: Completion) -> Iterator[Json]:
+        self.last, last = piece, piece.finish_reason is not None
+        for kind, text in self.parser.push(piece.text, last=last, cut_short=piece.finish_reason == "length"):
+            if kind == "call":
+                yield from self._open(kind, text)
+                continue
+            if kind != "arguments" and not (self.blocks and self.blocks[-1].kind == kind):
+                yield from self._open(kind)
+            self.blocks[-1].pieces.append(text)
+            yield from self.grown(self.blocks[-1], text)
+        if last:
+            if not self.blocks:  # clients read the first block without looking
+                yield from self._open("text")
+            yield from self.closed(self.blocks[-1], final=True)
+
+    def _open(self, kind: Kind, name: str = "") -> Iterator[Json]:
+        if self.blocks:
+            yield from self.closed(self.blocks[-1], final=False)
+        self.blocks.append(Block(kind, len(self.blocks), name))
+        yield from self.opened(self.blocks[-1])

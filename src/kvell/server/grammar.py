@@ -1,0 +1,95 @@
+"""One Lark grammar for a whole reply: its reasoning, then tool calls or a constrained answer."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+
+from kvell.server.constraints import Constraint
+from kvell.server.tools import Toolbox
+from kvell.server.wire import Json
+from kvell.text.calls import END_THINK, THINK, CallFormat
+from kvell.text.reply import Expected
+
+# As templates print JSON, so that a replayed call has the tokens that were generated and is found in the cache.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_OPEN_SHAPES = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref")
+
+
+def reply_grammar(expected: Expected, box: Toolbox, answer: Constraint | None, tokens: Mapping[str, int]) -> str:
+    """`tokens` are the tokenizer's added ones, which a grammar has to name by id."""
+    rules = _Rules(tokens)
+    form, endings = expected.calls, []
+    if form and (box.forced or answer or not form.start):
+        endings.append(rules.calls(form, box, expected.parallel, form.start))
+    elif form:
+        calls = rules.calls(form, box, expected.parallel, form.start.removeprefix(form.openers[0]))
+        endings += ["TEXT?", f"{rules.text_until(form.openers, 'before_calls')} {calls}"]
+    if answer and not box.forced:
+        endings.append(rules.add("answer", _expression(answer)))
+    thought = ""
+    if expected.thinking != "never":
+        thought = rules.text_until((END_THINK,), "reasoning") + r" /\n{1,2}/?"
+    if expected.thinking == "maybe":
+        thought = f"({rules.literal(THINK, (THINK,))} {thought})?"
+    return "\n".join([f"start: {thought} ({' | '.join(endings)})", r"TEXT: /(?s:.+)/", *rules.lines])
+
+
+class _Rules:
+    def __init__(self, tokens: Mapping[str, int]) -> None:
+        self._tokens = tokens
+        self.lines: list[str] = []
+
+    def add(self, name: str, expression: str) -> str:
+        self.lines.append(f"{name}: {expression}")
+        return name
+
+    def literal(self, text: str, markers: tuple[str, ...]) -> str:
+        pieces = filter(None, re.split(f"({'|'.join(map(re.escape, markers))})", text))
+        return " ".join(
+            f"<[{self._tokens[piece]}]>" if piece in markers and piece in self._tokens else _quoted(piece)
+            for piece in pieces
+        )
+
+    def text_until(self, markers: tuple[str, ...], name: str) -> str:
+        """A marker counts as a token or spelled out, because the parser sees only the text."""
+        self.add(f"{name}_spelled[lazy]", f"/(?s:.*)/ ({' | '.join(map(_quoted, markers))})")
+        by_token = [f"TEXT? <[{self._tokens[marker]}]>" for marker in markers if marker in self._tokens]
+        return self.add(name, " | ".join([f"{name}_spelled", *by_token]))
+
+    def calls(self, form: CallFormat, box: Toolbox, parallel: bool, start: str) -> str:
+        def literal(text: str) -> str:
+            return self.literal(text, form.markers)
+
+        options = []
+        for number, (name, function) in enumerate(box.allowed.items()):
+            arguments = self.add(f"arguments_{number}", f"%json {json.dumps(arguments_schema(function))}")
+            options.append(f"{literal(form.head % name)} {arguments} {literal(form.tail)}")
+        self.add("call", " | ".join(options))
+        more = f"({literal(form.between)} call)*" if form.between and parallel else ""
+        return f"{literal(start)} call {more} {literal(form.end)}"
+
+
+def arguments_schema(function: Json) -> Json:
+    """Only a strict tool is refused for a keyword that cannot be enforced."""
+    schema = {"type": "object", **function["parameters"]}
+    if "properties" in schema and not any(key in schema for key in _OPEN_SHAPES):
+        schema["additionalProperties"] = False  # a function takes no arguments but those that it declares
+    return {**schema, "x-guidance": {**_LAYOUT, "lenient": not function.get("strict")}}
+
+
+def _expression(answer: Constraint) -> str:
+    if answer.kind == "choice":
+        return " | ".join(map(_quoted, answer.value))
+    if answer.kind == "regex":
+        escapes = {"/": r"\/", "\n": r"\n", "\\\n": r"\n"}
+        return "/" + re.sub(r"(?s)\\.|[/\n]", lambda found: escapes.get(found[0], found[0]), answer.value) + "/"
+    if answer.kind == "grammar":
+        return f"%lark {{\n{answer.value}\n}}"
+    schema = answer.value if answer.kind == "json" else {"type": "object"}
+    return f"%json {json.dumps({'x-guidance': _LAYOUT, **schema})}"
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,103 @@
+"""Whatever a reply's grammar allows, the parser must read as it was meant."""
+
+import json
+import random
+import re
+from functools import cache
+
+import numpy as np
+import pytest
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+from kvell.sampling.grammar import Grammars
+from kvell.server.constraints import Constraint
+from kvell.server.grammar import reply_grammar
+from kvell.server.tools import Toolbox
+from kvell.text.calls import GLM, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS
+from kvell.text.reply import Expected, ReplyParser
+
+FORMATS = [HERMES, LLAMA, GRANITE, MISTRAL, MISTRAL_ARGS, GLM]
+MARKERS = sorted({"<think>", "</think>", *(marker for form in FORMATS for marker in form.markers)})
+PARAMETERS = {"properties": {"a": {"$ref": "#/$defs/a"}}, "required": ["a"], "$defs": {"a": {"enum": [1, "}"]}}}
+FUNCTIONS = {name: {"name": name, "parameters": PARAMETERS} for name in ("get", "get_all")}
+END = 0
+
+each_kind_of_marker = pytest.mark.parametrize("kind", ["text", "added", "special"])
+
+
+@cache
+def vocabulary(kind):
+    pieces = ["<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(pieces[:1])
+    markers = [] if kind == "text" else MARKERS
+    tokenizer.add_tokens([AddedToken(marker, special=kind == "special") for marker in markers])
+    grammars = Grammars(tokenizer.to_str, tokenizer.get_vocab_size(), {END})
+    return tokenizer, grammars, {marker: tokenizer.token_to_id(marker) for marker in markers}
+
+
+def walk(kind, expected, answer=None, *, begin="", spelled=False, seed=0):
+    """The parts of a reply that starts with `begin` and goes on at random."""
+    tokenizer, grammars, added = vocabulary(kind)
+    box = Toolbox([], FUNCTIONS if expected.calls else {}, expected.forced)
+    guide = grammars.guide(json.dumps({"grammar": reply_grammar(expected, box, answer, added)}))
+    rng, given, tokens = random.Random(seed), (vocabulary("text")[0] if spelled else tokenizer).encode(begin).ids, []
+    while END not in tokens:
+        allowed = np.flatnonzero(np.unpackbits(guide.masks([])[0].view(np.uint8), bitorder="little")).tolist()
+        tokens.append(given.pop(0) if given else END if END in allowed and rng.random() < 0.5 else rng.choice(allowed))
+        assert tokens[-1] in allowed, tokenizer.decode(tokens, False)
+        guide.advance(tokens[-1])
+    return ReplyParser(expected).push(tokenizer.decode(tokens[:-1], False), last=True)
+
+
+def count_calls(parts):
+    assert [part.kind for part in parts] == ["call", "arguments"] * (len(parts) // 2)
+    assert all(part.text in FUNCTIONS for part in parts[::2])
+    assert all(json.loads(part.text) in ({"a": 1}, {"a": "}"}) for part in parts[1::2])
+    return len(parts) // 2
+
+
+@each_kind_of_marker
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("parallel", [True, False])
+def test_forced_calls(kind, form, parallel):
+    expected = Expected(calls=form, forced=True, parallel=parallel)
+    counts = {count_calls(walk(kind, expected, seed=seed)) for seed in range(12)}
+    assert min(counts) == 1
+    assert (max(counts) > 1) == (parallel and form is not LLAMA)
+
+
+@each_kind_of_marker
+@pytest.mark.parametrize("form", [HERMES, GRANITE, MISTRAL, MISTRAL_ARGS])
+def test_strict_calls_may_follow_free_text(kind, form):
+    for opener in form.openers:
+        for spelled in (False, True):
+            text, *calls = walk(kind, Expected(calls=form), begin=f"Wait <{opener}", spelled=spelled)
+            assert text == ("text", "Wait <")
+            assert count_calls(calls)
+    assert walk(kind, Expected(calls=form), begin="No.<|end|>") == [("text", "No.")]
+
+
+@each_kind_of_marker
+@pytest.mark.parametrize(("thinking", "begin"), [("maybe", "<think>\nHm\n</think>\n\n"), ("begun", "Hm</think>")])
+@pytest.mark.parametrize(
+    ("answer", "pattern"),
+    [
+        (("json", {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}), r"\[1, 1\]"),
+        (("regex", r"[a/]\/\d{0}é" + "\n!"), "[a/]/é\n!"),
+        (("choice", ['a"b', "鬱"]), 'a"b|鬱'),
+        (("grammar", 'start: "x" TEXT\nTEXT: /[0-9]/'), "x[0-9]"),
+    ],
+)
+def test_an_answer_is_constrained_after_free_reasoning(kind, thinking, begin, answer, pattern):
+    reasoning, text = walk(kind, Expected(thinking=thinking), Constraint("", *answer), begin=begin)
+    assert reasoning == ("reasoning", "Hm")
+    assert re.fullmatch(pattern, text.text)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_with_tools_and_a_constraint_the_reply_is_one_or_the_other(form):
+    expected, answer = Expected(calls=form, names=frozenset(FUNCTIONS)), Constraint("", "choice", ["yes"])
+    replies = [walk("special", expected, answer, seed=seed) for seed in range(8)]
+    assert {reply == [("text", "yes")] or not count_calls(reply) for reply in replies} == {True, False}
