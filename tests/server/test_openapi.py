@@ -79,5 +79,6 @@ def test_schemathesis_finds_no_server_error(tiny, tmp_path):
     pytest.importorskip("schemathesis")
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{tiny.url}/openapi.json", "-H", "x-api-key: sesame"]
     command += ["--checks", "not_a_server_error", "--phases", "examples,fuzzing", "--max-examples", "3", "--seed", "0"]
+    command += ["--request-timeout", "120"]  # it may ask for 128 choices that each fill the context
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0 and re.search(r"[1-9]\d* passed", result.stdout), result.stdout + result.stderr

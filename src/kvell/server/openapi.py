@@ -201,7 +201,8 @@ def _operation(route: Route, body: Json | None, settings: ServerSettings) -> Jso
             errors.add(429)
     if route.param_convertors:
         operation["parameters"] = [
-            {"name": name, "in": "path", "required": True, "schema": _STRING} for name in route.param_convertors
+            {"name": name, "in": "path", "required": True, "schema": _STRING, "example": settings.name}
+            for name in route.param_convertors
         ]
         errors.add(404)
     if path in _KEYLESS:
