@@ -29,7 +29,11 @@ def measure(servers: dict[str, str], samples: Samples) -> None:
             run(server, random_tokens(32, "warm-up"), 4)
             for title, figures in samples.items():
                 workload = WORKLOADS[title]
-                figure = workload.measure(server, seed + (workload.prompt_of or title))
+                try:
+                    figure = workload.measure(server, seed + (workload.prompt_of or title))
+                except RuntimeError as error:  # llama.cpp answers 500 when a random prompt leads to half a character
+                    print(f"{name}: {title} is tried once more, after: {error}", file=sys.stderr)
+                    figure = workload.measure(server, f"{seed} again {title}")
                 figures.setdefault(name, []).append(figure)
                 print(f"{name}: {title} {figure:.1f} {workload.unit}", file=sys.stderr, flush=True)
 
