@@ -11,7 +11,8 @@ option(KVELL_SANITIZE "Build with AddressSanitizer" OFF)
 # Exactness needs every rounding to be one that the source asks for, so the compiler may not fuse operations.
 add_compile_options(-ffp-contract=off -fno-math-errno)
 if(KVELL_SANITIZE)
-  add_compile_options(-fsanitize=address -fno-omit-frame-pointer -g1)
+  # Checking scopes would put every vector temporary in memory, and make the build many times slower.
+  add_compile_options(-fsanitize=address -fno-sanitize-address-use-after-scope -fno-omit-frame-pointer -g1 -O1)
   add_link_options(-fsanitize=address)
 endif()
 set(warnings -Wall -Wextra)

@@ -1,0 +1,90 @@
+"""`kvell fleet`."""
+
+from __future__ import annotations
+
+import re
+import secrets
+import signal
+import sys
+from dataclasses import fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvell.cli.flags import Model
+from kvell.cli.route import DrainTimeout, HealthTimeout, Host, MaxBodySize, Port, base_url, proxy_settings
+from kvell.cli.serve import listen
+from kvell.engine.options import DEFAULT_MODEL, EngineOptions
+from kvell.errors import OptionError
+
+# What each Ray Serve replica runs: `kvell serve`, for no longer than that replica lives.
+_PROGRAM = "from kvell.cli import main; from kvell.router.fleet import process; process.stop_with_parent(); main()"
+_REPLICA = ["-P", "-c", _PROGRAM, "serve"]
+
+
+def fleet(
+    options: EngineOptions,
+    model: Model = DEFAULT_MODEL,
+    replicas: Annotated[int, typer.Option(envvar="KVELL_REPLICAS", min=1, max=4096, help="How many servers.")] = 2,
+    address: Annotated[
+        str | None,
+        typer.Option(envvar="KVELL_ADDRESS", help="A Ray cluster's HOST:PORT, or auto. Default: start one here."),
+    ] = None,
+    name: Annotated[str, typer.Option(envvar="KVELL_NAME", help="The application's name in Ray Serve.")] = "kvell",
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    served_model_name: Annotated[
+        str | None, typer.Option(envvar="KVELL_SERVED_MODEL_NAME", help="The model's name in the API. Default: MODEL.")
+    ] = None,
+    api_key: Annotated[
+        list[str] | None,
+        typer.Option(envvar="KVELL_API_KEY", help="A key that requests must carry. Repeat it; each is a tenant."),
+    ] = None,
+    max_body_size: MaxBodySize = "8MiB",
+    health_timeout: HealthTimeout = 3.0,
+    drain_timeout: DrainTimeout = 5.0,
+) -> None:
+    """Run several servers on Ray Serve, behind the router. Needs kvell\\[ray]."""
+    from kvell.backends.machine import usable_cores
+    from kvell.router.fleet.cluster import connected, threads_for
+    from kvell.router.fleet.process import Launch
+    from kvell.router.proxy.runner import run
+    from kvell.router.proxy.settings import Address
+
+    if not all(re.fullmatch(r"[!-~]+", key) for key in api_key or ()):
+        raise OptionError("--api-key must be printable ASCII without spaces, and not empty.")
+    if not re.fullmatch(r"[\w.-]+", name):
+        raise OptionError(f"--name must be letters, digits, dots and dashes, not {name!r}.")
+    options = replace(options, cluster_key=options.cluster_key or secrets.token_hex(32))
+    settings = proxy_settings(options.cluster_key, max_body_size, health_timeout, drain_timeout)
+    local_threads = options.threads or max(1, usable_cores() // replicas)
+    with listen(host, port) as listener, connected(address, replicas * local_threads):
+        from kvell.router.fleet.deployment import deployed
+        from kvell.router.fleet.roster import follow
+
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # in place of Ray's, which exits with an error
+        threads = threads_for(replicas, options.threads)
+        variables = _variables(replace(options, threads=threads), model) | {
+            "KVELL_SERVED_MODEL_NAME": served_model_name or model,
+            "KVELL_API_KEY": " ".join(api_key or ()),
+            "KVELL_KV_EVENTS": "on",
+        }
+        print(f"Starting {replicas} replicas on Ray, with threads {threads} each", file=sys.stderr)
+        with deployed(name, Launch(_REPLICA, variables), replicas, threads) as (roster, urls):
+            lines = [f"Routing at {base_url(host, listener)}/v1", *(f"  replica {url}" for url in urls)]
+            ready = partial(print, "\n".join(lines), file=sys.stderr)
+            run(listener, settings, [Address(url) for url in urls], membership=partial(follow, roster), ready=ready)
+
+
+def _variables(options: EngineOptions, model: str) -> dict[str, str]:
+    """The engine's flags as KVELL_* variables. A replica starts in another folder, so paths are made absolute."""
+    values = {option.name: getattr(options, option.name) for option in fields(options)} | {"model": model}
+    for name in ("model", "draft"):
+        if Path(values[name]).is_dir() and values[name] not in ("off", "ngram"):
+            values[name] = Path(values[name]).absolute()
+    if options.cache_dir and not str(options.cache_dir).startswith("~"):
+        values["cache_dir"] = Path(options.cache_dir).absolute()
+    values["peer"] = " ".join(options.peer)
+    return {f"KVELL_{name.upper()}": str(value) for name, value in values.items() if value is not None}

@@ -1,0 +1,62 @@
+"""What the user tells the proxy."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from kvell.errors import OptionError
+
+_ZMQ_ADDRESS = re.compile(r"tcp://(?:[\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})|ipc://\S+", re.ASCII)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    cluster_key: str | None = None
+    max_body_bytes: int = 8 * 2**20
+    health_timeout: float = 3.0  # seconds
+    drain_timeout: float = 5.0
+
+
+@dataclass(frozen=True)
+class Address:
+    url: str  # without a closing slash or /v1
+    events: str | None = None  # ZMQ addresses, for a replica that does not announce its own
+    replay: str | None = None
+
+    @property
+    def host(self) -> str:
+        return urlsplit(self.url).hostname or ""
+
+
+def parse_address(text: str, flag: str) -> Address:
+    """Reads `URL[,events=ADDRESS[,replay=ADDRESS]]`."""
+    url, *extras = text.strip().split(",")
+    if "@" in url:
+        raise OptionError(f"{flag} cannot hold a user name or password. Clients' own keys are passed on.")
+    if not _is_base_url(url):
+        raise OptionError(f"{flag} must be an address such as http://127.0.0.1:8001, not {url!r}.")
+    named = {}
+    for extra in extras:
+        name, _, value = extra.partition("=")
+        if name not in ("events", "replay"):
+            raise OptionError(
+                f"Only events=ADDRESS and replay=ADDRESS may follow a URL, not {extra!r}. Repeat {flag} for more."
+            )
+        if not (found := _ZMQ_ADDRESS.fullmatch(value)) or not 0 < int(found[1] or 1) < 2**16:
+            raise OptionError(f"{name}= must be an address to connect to, such as tcp://10.0.0.5:5557, not {value!r}.")
+        named[name] = value
+    if "replay" in named and "events" not in named:
+        raise OptionError(f"replay= needs events= beside it, in {flag} {url}.")
+    return Address(url.rstrip("/").removesuffix("/v1"), **named)
+
+
+def _is_base_url(url: str) -> bool:
+    if not re.fullmatch(r"https?://[!-~]+", url) or "?" in url or "#" in url:
+        return False
+    try:
+        parts = urlsplit(url)
+        return bool(parts.hostname and parts.hostname.encode("idna")) and parts.port != 0
+    except ValueError:
+        return False
