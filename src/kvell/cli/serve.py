@@ -50,7 +50,7 @@ def serve(
         raise OptionError("--api-key must be printable ASCII without spaces, and not empty.")
     origins = _origins(allowed_origins or [])
     # The port comes first, so that a taken one is reported before a long download.
-    with _listen(host, port) as listener, closing(Engine(model, options)) as engine:
+    with listen(host, port) as listener, closing(Engine(model, options)) as engine:
         from kvell.server import Cluster, ServerSettings
         from kvell.server import serve as run_server
 
@@ -87,7 +87,7 @@ def _summary(engine: Engine) -> str:
     )
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     if not host:  # the system would take it for "every interface"
         raise OptionError("--host is empty. Give an address, such as 127.0.0.1 or 0.0.0.0.")
     try:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -25,12 +24,10 @@ from kvell.server.body import parse_body, read_body
 from kvell.server.cluster import Cluster
 from kvell.server.generation import Generation
 from kvell.server.openapi import BodyRoute, openapi_route
-from kvell.server.schemas import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from kvell.server.schemas import AnyBody, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from kvell.server.settings import ServerSettings
 from kvell.server.status import status_routes
 from kvell.server.wire import Json, UnknownModelError, answer_error, json_response
-
-AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 def create_app(engine: Engine, cluster: Cluster, settings: ServerSettings) -> Starlette:
@@ -44,6 +41,8 @@ def create_app(engine: Engine, cluster: Cluster, settings: ServerSettings) -> St
         service.post("/v1/responses", responses.ResponsesBody, responses.translate),
         service.post("/v1/chat/completions/render", ChatBody, tokens.render_chat),
         service.post("/v1/completions/render", CompletionBody, tokens.render_completion),
+        service.post("/v1/messages/render", messages.MessagesBody, tokens.render_with(messages.translate)),
+        service.post("/v1/responses/render", responses.ResponsesBody, tokens.render_with(responses.translate)),
         service.post("/tokenize", TokenizeBody, tokens.tokenize),
         service.post("/detokenize", DetokenizeBody, tokens.detokenize),
         Route("/v1/models", service.models),

@@ -58,6 +58,9 @@ class Body(Fields):
     tenant: Any = None  # the server overwrites it, from the API key
 
 
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+
 class StreamOptions(Fields):
     include_usage: bool = False
 

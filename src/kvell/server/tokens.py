@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from kvell.cache.keys import namespace
 from kvell.engine.core import Engine
 from kvell.errors import RequestError
 from kvell.server import completions, conversation
+from kvell.server.generation import Generation
 from kvell.server.logprobs import token_label
-from kvell.server.schemas import ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
+from kvell.server.schemas import AnyBody, Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from kvell.server.wire import Json
 from kvell.text import TextStream
 
@@ -36,13 +39,23 @@ def detokenize(engine: Engine, body: DetokenizeBody) -> Json:
 
 
 def render_completion(engine: Engine, body: CompletionBody) -> list[Json]:
-    return [_rendered(engine, body, prompt) for prompt in completions.translate(engine, body).prompts]
+    return [_rendered(engine, body, prompt, body.cache_salt) for prompt in completions.translate(engine, body).prompts]
 
 
 def render_chat(engine: Engine, body: ChatBody) -> Json:
-    return _rendered(engine, body, conversation.encode(engine, body))
+    return _rendered(engine, body, conversation.encode(engine, body), body.cache_salt)
 
 
-def _rendered(engine: Engine, body: GenerationBody, prompt: list[int]) -> Json:
-    root, rendered = engine.root_key(body.tenant, body.cache_salt), {"model": body.model, "token_ids": prompt}
+def render_with(translate: Callable[[Engine, AnyBody], Generation]) -> Callable[[Engine, AnyBody], Json]:
+    """The render route of an API whose requests have one prompt."""
+
+    def render(engine: Engine, body: AnyBody) -> Json:
+        generation = translate(engine, body)
+        return _rendered(engine, body, generation.prompts[0], generation.params.cache_salt)
+
+    return render
+
+
+def _rendered(engine: Engine, body: Body, prompt: list[int], salt: str | None) -> Json:
+    root, rendered = engine.root_key(body.tenant, salt), {"model": body.model, "token_ids": prompt}
     return rendered if root == engine.root_key() else rendered | {"cache_namespace": namespace(root)}
