@@ -18,6 +18,8 @@ CASES = [
     ({"json": json.dumps(ITEM)}, lambda text: json.loads(text)["size"] in ("small", "large")),
     ({"regex": r"(ab[cd]é){9}\d"}, lambda text: re.fullmatch(r"(ab[cd]é){9}\d", text)),
     ({"choice": ['say "yes"', "nø\n", "a\\b"]}, lambda text: text in ('say "yes"', "nø\n", "a\\b")),
+    ({"json": {"const": "a<|im_end|>b"}}, lambda text: json.loads(text) == "a<|im_end|>b"),
+    ({"choice": ["<|im_start|>x"]}, lambda text: text == "<|im_start|>x"),
     ({"grammar": 'start: "(" start ")" | "x" | "yy"'}, lambda text: text.count("(") == text.count(")")),
 ]
 
@@ -61,11 +63,11 @@ def test_a_real_model_writes_an_object_and_its_logprobs_are_the_raw_model_s():
     [
         ({"json": {"type": "strng"}}, "strng"),
         ({"json": {"$ref": "#/$defs/missing"}}, "missing"),
-        ({"json": {"type": "integer", "minimum": 5, "maximum": 1}}, "schema is not valid"),
+        ({"json": {"type": "integer", "minimum": 5, "maximum": 1}}, "schema is invalid or unsupported"),
         ({"json": "{"}, "not usable JSON"),
-        ({"regex": "("}, "regex is not valid"),
+        ({"regex": "("}, "regex is invalid or unsupported"),
         ({"regex": "\ud800"}, "not usable JSON"),
-        ({"grammar": "start: missing"}, "grammar is not valid"),
+        ({"grammar": "start: missing"}, "grammar is invalid or unsupported"),
         ({"choice": []}, "must set one of"),
         ({"regex": "a", "choice": ["a"]}, "must set one of"),
         ({}, "must set one of"),

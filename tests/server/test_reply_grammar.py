@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from kvell.sampling.grammar import Grammars
 from kvell.server.constraints import Constraint
-from kvell.server.grammar import reply_grammar
+from kvell.server.grammar import arguments_schema, reply_grammar
 from kvell.server.tools import Toolbox
 from kvell.text.calls import GLM, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS
 from kvell.text.reply import Expected, ReplyParser
@@ -101,3 +101,15 @@ def test_with_tools_and_a_constraint_the_reply_is_one_or_the_other(form):
     expected, answer = Expected(calls=form, names=frozenset(FUNCTIONS)), Constraint("", "choice", ["yes"])
     replies = [walk("special", expected, answer, seed=seed) for seed in range(8)]
     assert {reply == [("text", "yes")] or not count_calls(reply) for reply in replies} == {True, False}
+
+
+def test_a_pattern_that_cannot_be_enforced_is_dropped_unless_the_tool_is_strict():
+    fields = {"bad": {"type": "string", "pattern": "^(?!-)[a-z]+$"}, "pattern": {"type": "string", "pattern": "^a+$"}}
+    function = {"parameters": {"properties": fields}}
+    assert arguments_schema(function)["properties"] == fields | {"bad": {"type": "string"}}
+    assert arguments_schema(function | {"strict": True})["properties"] == fields
+
+
+def test_a_tool_that_lists_no_arguments_takes_none():
+    assert arguments_schema({"parameters": {}})["additionalProperties"] is False
+    assert arguments_schema({"parameters": {"additionalProperties": True}})["additionalProperties"] is True

@@ -53,3 +53,8 @@ def test_a_stream_has_the_documented_events(client, fields, inner):
 )
 def test_a_bad_field_is_named_before_a_stream_starts(server, fields, param):
     assert error_of(server.http.post("/v1/responses", json={**ASK, "stream": True, **fields}))["param"] == param
+
+
+def test_asking_for_logprobs_is_refused_rather_than_ignored(server):
+    reply = server.http.post("/v1/responses", json={"input": "Hi", "include": ["message.output_text.logprobs"]})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "include")

@@ -88,5 +88,5 @@ def test_a_body_cut_short_is_dropped_quietly(server):
 def test_every_api_renders_the_same_conversation_alike(server):
     turns = [{"role": "user", "content": "Hello"}]
     wanted = server.http.post("/v1/chat/completions/render", json={"messages": turns}).json()["token_ids"]
-    for path, body in (("messages", {"messages": turns, "max_tokens": 5}), ("responses", {"input": "Hello"})):
-        assert server.http.post(f"/v1/{path}/render", json=body).json()["token_ids"] == wanted
+    for path, fields in (("messages", {"messages": turns, "max_tokens": 5}), ("responses", {"input": "Hello"})):
+        assert server.http.post(f"/v1/{path}/render", json=fields).json()["token_ids"] == wanted

@@ -48,10 +48,35 @@ class Guide:
         self._matcher.consume_token(token)
 
 
+class _Vocabulary:
+    """A tokenizer for llguidance, whose own would write a literal such as "<filename>" as the special token."""
+
+    bos_token_id = None
+
+    def __init__(self, base: LLTokenizer, token_bytes: Callable[[int], bytes]) -> None:
+        self._base, self.eos_token_id = base, base.eos_token
+        self.tokens = [token_bytes(token) or b"<[%d]>" % token for token in range(base.vocab_size)]
+        self.special_token_ids = [t for t in range(base.vocab_size) if base.is_special_token(t) or not token_bytes(t)]
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens = []
+        for token in self._base.tokenize_bytes(text):
+            spelled = self._base.is_special_token(token)
+            tokens += self._base.greedy_tokenize(self.tokens[token].decode()) if spelled else [token]
+        return tokens
+
+
 class Grammars:
     """Compiles constraints for one model. Any thread may use it."""
 
-    def __init__(self, tokenizer_json: Callable[[], str], vocab_size: int, eos_tokens: Set[int]) -> None:
+    def __init__(
+        self,
+        tokenizer_json: Callable[[], str],
+        token_bytes: Callable[[int], bytes],
+        vocab_size: int,
+        eos_tokens: Set[int],
+    ) -> None:
+        self._token_bytes = token_bytes
         self._tokenizer_json, self._vocab_size, self._eos_tokens = tokenizer_json, vocab_size, eos_tokens
         self._starting = threading.Lock()
         self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
@@ -62,12 +87,14 @@ class Grammars:
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
-        from llguidance import LLTokenizer  # on first use: most servers never need it
+        from llguidance import LLTokenizer, TokenizerWrapper  # on first use: most servers never need it
 
         if not self._eos_tokens:
             raise RequestError("This model has no end token, which constrained output needs.", FIELD)
         try:
-            return LLTokenizer(self._tokenizer_json(), self._vocab_size, sorted(self._eos_tokens))
+            ends = sorted(self._eos_tokens)
+            base = LLTokenizer(self._tokenizer_json(), self._vocab_size, ends, slices=[])
+            return LLTokenizer(TokenizerWrapper(_Vocabulary(base, self._token_bytes)), eos_token=ends)
         except ValueError as error:
             raise _refusal("This model's tokenizer cannot be used for constrained output", str(error)) from None
 
@@ -92,10 +119,10 @@ class Grammars:
                 grammar = LLMatcher.grammar_from_lark(value)
             matcher = LLMatcher(tokenizer, grammar, log_level=0)
         except ValueError as error:
-            raise _refusal(f"The {_NAMES[kind]} is not valid", str(error)) from None
+            raise _refusal(f"The {_NAMES[kind]} is invalid or unsupported", str(error)) from None
         matcher.compute_bitmask()  # some faults show only now, and later copies start with a warm lexer
         if matcher.is_error():
-            raise _refusal(f"The {_NAMES[kind]} is not valid", matcher.get_error())
+            raise _refusal(f"The {_NAMES[kind]} is invalid or unsupported", matcher.get_error())
         return matcher
 
 
@@ -114,4 +141,5 @@ def _mask(matcher: LLMatcher) -> NDArray[np.uint32]:
 
 def _refusal(what: str, cause: str) -> RequestError:
     cause = re.split(r"<state>|Stack backtrace", cause)[0]
+    cause = cause.replace("NoExtensionBias", "no text can satisfy it")
     return RequestError(f"{what}: {' '.join(cause.split()):.400}", FIELD)

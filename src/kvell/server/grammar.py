@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from kvell.server.constraints import Constraint
 from kvell.server.tools import Toolbox
@@ -74,9 +75,27 @@ class _Rules:
 def arguments_schema(function: Json) -> Json:
     """Only a strict tool is refused for a keyword that cannot be enforced."""
     schema = {"type": "object", **function["parameters"]}
-    if "properties" in schema and not any(key in schema for key in _OPEN_SHAPES):
+    if not function.get("strict"):
+        schema = _without_bad_patterns(schema)
+    if not any(key in schema for key in _OPEN_SHAPES):
         schema["additionalProperties"] = False  # a function takes no arguments but those that it declares
     return {**schema, "x-guidance": {**_LAYOUT, "lenient": not function.get("strict")}}
+
+
+def _without_bad_patterns(schema: Any) -> Any:
+    """llguidance's lenience does not cover patterns that it cannot compile, such as look-arounds."""
+    from llguidance import LLMatcher
+
+    if isinstance(schema, list):
+        return [_without_bad_patterns(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {key: value if key in ("const", "enum") else _without_bad_patterns(value) for key, value in schema.items()}
+    if isinstance(pattern := kept.get("pattern"), str):
+        alone = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
+        if LLMatcher.validate_grammar_with_warnings(alone)[0]:
+            del kept["pattern"]
+    return kept
 
 
 def _expression(answer: Constraint) -> str:

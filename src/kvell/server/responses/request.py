@@ -97,9 +97,12 @@ class ResponsesBody(BlocksBody):
     background: Stateful = None
     prompt: Unsupported = None
     top_logprobs: Unsupported = None
+    include: Items[str] = Field(default_factory=list)
 
 
 def translate(engine: Engine, body: ResponsesBody) -> Generation:
+    if "message.output_text.logprobs" in body.include:
+        raise RequestError("This route gives no logprobs; use /v1/chat/completions for them.", "include")
     chat = body.as_chat(
         messages=_messages(body),
         max_tokens=body.max_output_tokens,
