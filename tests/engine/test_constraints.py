@@ -5,7 +5,7 @@ import pytest
 
 from kvell import LLM, RequestError, SamplingParams
 from tests.speculative.test_engine import eager  # noqa: F401
-from tests.support.models import SMALL_MODEL
+from tests.support.models import SMALL_MODEL, write_tiny_model
 
 ITEM = {
     "type": "object",
@@ -88,3 +88,10 @@ def test_a_grammar_that_fails_on_the_way_ends_only_its_own_request(tiny_model):
         with pytest.raises(RequestError, match="could not be followed"):
             llm.generate("go", params(0, {"grammar": 'start: "a" "b" never\nnever: never "c"'}))
         assert tokens + [token for piece in other for token in piece.token_ids] == llm.generate("a", plain)[0].token_ids
+
+
+def test_padding_rows_of_the_vocabulary_are_never_allowed(tmp_path):
+    with LLM(write_tiny_model(tmp_path, vocab_size=1100)) as llm:
+        each = SamplingParams(structured_outputs={"regex": ".{40}"}, logit_bias={1050: 100}, seed=1)
+        answer = llm.generate("go", each)[0]
+    assert len(answer.text) == 40 and max(answer.token_ids) < 935

@@ -62,7 +62,7 @@ class Engine:
         self.tokenizer, self.chat_template = Tokenizer(model.folder), ChatTemplate(model.folder)
         self.vocab_size = model.program.vocab_size
         self._eos_tokens = model.eos_token_ids | ({eos} if (eos := self.tokenizer.eos_token_id) is not None else set())
-        self._grammars = Grammars(self.tokenizer.to_json, self.tokenizer.token_bytes, self.vocab_size, self._eos_tokens)
+        self._grammars = Grammars(self.tokenizer.to_json, self.vocab_size, self._eos_tokens)
         context = context_wanted(options, model.context_length)
         draft_model = find_draft_model(options, name, self.tokenizer)
 

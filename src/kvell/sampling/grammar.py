@@ -53,10 +53,11 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, base: LLTokenizer, token_bytes: Callable[[int], bytes]) -> None:
+    def __init__(self, base: LLTokenizer) -> None:
         self._base, self.eos_token_id = base, base.eos_token
-        self.tokens = [token_bytes(token) or b"<[%d]>" % token for token in range(base.vocab_size)]
-        self.special_token_ids = [t for t in range(base.vocab_size) if base.is_special_token(t) or not token_bytes(t)]
+        spellings = [base.decode_bytes([token]) for token in range(base.vocab_size)]  # empty for padding
+        self.tokens = [spelling or b"<[%d]>" % token for token, spelling in enumerate(spellings)]
+        self.special_token_ids = [t for t, spelling in enumerate(spellings) if base.is_special_token(t) or not spelling]
 
     def __call__(self, text: bytes) -> list[int]:
         tokens = []
@@ -76,7 +77,6 @@ class Grammars:
         vocab_size: int,
         eos_tokens: Set[int],
     ) -> None:
-        self._token_bytes = token_bytes
         self._tokenizer_json, self._vocab_size, self._eos_tokens = tokenizer_json, vocab_size, eos_tokens
         self._starting = threading.Lock()
         self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
@@ -94,7 +94,7 @@ class Grammars:
         try:
             ends = sorted(self._eos_tokens)
             base = LLTokenizer(self._tokenizer_json(), self._vocab_size, ends, slices=[])
-            return LLTokenizer(TokenizerWrapper(_Vocabulary(base, self._token_bytes)), eos_token=ends)
+            return LLTokenizer(TokenizerWrapper(_Vocabulary(base)), eos_token=ends)
         except ValueError as error:
             raise _refusal("This model's tokenizer cannot be used for constrained output", str(error)) from None
 
