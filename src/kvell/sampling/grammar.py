@@ -70,13 +70,7 @@ class _Vocabulary:
 class Grammars:
     """Compiles constraints for one model. Any thread may use it."""
 
-    def __init__(
-        self,
-        tokenizer_json: Callable[[], str],
-        token_bytes: Callable[[int], bytes],
-        vocab_size: int,
-        eos_tokens: Set[int],
-    ) -> None:
+    def __init__(self, tokenizer_json: Callable[[], str], vocab_size: int, eos_tokens: Set[int]) -> None:
         self._tokenizer_json, self._vocab_size, self._eos_tokens = tokenizer_json, vocab_size, eos_tokens
         self._starting = threading.Lock()
         self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
