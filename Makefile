@@ -5,9 +5,10 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 CPP := $(filter csrc/%,$(NATIVE)) $(wildcard tests/native/*.cpp)
+LARGE_TESTS := tests/router/fleet tests/server/test_tool_loops.py
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: serve test lint sanitize test-install test-fleet test-clang test-neon format build
+.PHONY: serve test lint sanitize test-install test-large test-clang test-neon format build
 
 # make serve ARGS="HuggingFaceTB/SmolLM2-1.7B-Instruct --port 8080"
 serve: build
@@ -15,7 +16,7 @@ serve: build
 
 # make test ARGS="tests/cache -x"
 test: build .venv/.dev
-	$(BIN)/pytest --ignore tests/router/fleet --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest $(addprefix --ignore ,$(LARGE_TESTS)) --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: build .venv/.dev
 	$(BIN)/ruff check .
@@ -41,10 +42,10 @@ test-install: build
 	build/install/venv/bin/pip install --quiet --disable-pip-version-check build/install/wheel/*.whl
 	KVELL_COMMAND=$(CURDIR)/build/install/venv/bin/kvell $(BIN)/pytest tests/server/test_chat.py tests/server/test_service.py
 
-# Ray is large and takes minutes to start and stop, so its tests stand apart.
-test-fleet: build .venv/.dev
+# These need Ray and a model of 2.7 GB, and take minutes, so they stand apart.
+test-large: build .venv/.dev
 	$(INSTALL) --no-build-isolation --config-settings=build-dir=build/release --editable '.[ray]'
-	$(BIN)/pytest tests/router/fleet
+	$(BIN)/pytest $(LARGE_TESTS)
 
 # The kernel tests without Python: built by clang, and built for Arm and run under qemu-user.
 KERNEL_TESTS = cmake -S . -B build/$@ -G Ninja -DCMAKE_BUILD_TYPE=Release --log-level=WARNING

@@ -20,10 +20,12 @@ std::vector<const Kernels*> runnable() {
 #if defined(__x86_64__)
   // Every CPU with AVX2 and FMA also has F16C.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#if defined(KVELL_AVX512)
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                       __builtin_cpu_supports("avx512dq");
   if (avx512 && __builtin_cpu_supports("avx512vnni")) tables.push_back(&kernels_avx512_vnni);
   if (avx512) tables.push_back(&kernels_avx512);
+#endif
 #if defined(KVELL_AVX_VNNI)
   // Read from CPUID, because some compilers that know the instructions have no name for the feature.
   unsigned eax, ebx, ecx, edx;

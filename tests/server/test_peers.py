@@ -46,6 +46,8 @@ def test_a_hand_over_gives_one_server_s_bits(tiny_model):
         assert bits == ask(first, prompt(1, 1000), cache_salt="from nothing")[0]
         assert ask(second, prompt(2), kv_transfer_params=params)[1]["cached_tokens"] == 0
         assert not select.select([decoy], [], [], 0)[0], "an address from a request was used"
+        second.http.post("/v1/completions", json=body)
+        assert "swapped" in second.log() and "swapped" not in first.log()
         assert first.metric("vllm:kv_cache_usage_perc") == second.metric("vllm:kv_cache_usage_perc") == 0
 
 
@@ -184,6 +186,13 @@ def test_the_cluster_key_guards_pages_and_tenants_stay_apart(tiny_model, caplog)
         ):
             reply = owner.http.post("/kv/offer", content=body, headers={SIGNATURE_HEADER: sign("secret", body)})
             assert reply.status_code == 400
+
+
+def test_a_key_on_the_borrower_alone_is_named_as_the_likely_cause(tiny_model, lender, caplog):
+    wanted, _ = ask(lender, prompt(40))
+    with LLM(tiny_model, peer=lender.url, cluster_key="mine") as llm:
+        assert borrow(llm, prompt(40)) == (wanted, 0)
+    assert "--cluster-key" in caplog.text
 
 
 def test_beyond_loopback_nothing_is_lent_without_a_key(tiny_model):

@@ -71,17 +71,27 @@ class Cost:
     head_operations: int  # per prediction
     key_operations: int  # per token and key that it attends to
     key_bytes: int  # per sequence and key
+    expert_share: float = 0.0  # of weight_bytes
+    chosen_share: float = 1.0  # of the experts, for one token
+
+    def bytes_for(self, tokens: int) -> float:
+        """The weights that a step reads, if its tokens choose their experts independently."""
+        spread = (1 - (1 - self.chosen_share) ** tokens) / self.chosen_share
+        return self.weight_bytes * (1 + self.expert_share * (spread - 1))
 
     @classmethod
     def of(cls, program: Program, weight_bytes: int, layout: PageLayout) -> Cost:
         parts = [part for block in program.blocks for part in vars(block).values() if isinstance(part, Linear)]
-        for block in program.blocks:
-            if isinstance(block, Experts):
-                parts += [block.gates[0], block.ups[0], block.downs[0]] * block.chosen
+        mixtures = [block for block in program.blocks if isinstance(block, Experts)]
+        experts = sum(6 * block.chosen * math.prod(block.downs[0].weight.shape) for block in mixtures)
+        body = experts + sum(2 * math.prod(part.weight.shape) for part in parts)
+        head = 2 * math.prod(program.head.weight.shape)
         return cls(
             weight_bytes,
-            body_operations=sum(2 * math.prod(part.weight.shape) for part in parts),
-            head_operations=2 * math.prod(program.head.weight.shape),
+            body_operations=body,
+            head_operations=head,
+            expert_share=experts / (body + head),
+            chosen_share=mixtures[0].chosen / len(mixtures[0].downs) if mixtures else 1.0,
             key_operations=4 * program.layers * program.heads * program.head_dim,
             key_bytes=layout.page_bytes // PAGE_TOKENS,
         )

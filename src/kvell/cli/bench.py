@@ -44,4 +44,5 @@ def bench(
             print(f"{result.workload.name:<28}{speed:>10.1f}{limit:>10.1f}{speed / limit:>8.0%}", flush=True)
             if profile:
                 for op, share in (*result.profile.items(), ("outside native code", 1 - sum(result.profile.values()))):
-                    print(f"    {op:<24}{share:>10.1%}")
+                    if share:
+                        print(f"    {op:<24}{share:>10.1%}")

@@ -85,5 +85,5 @@ def _limit(engine: Engine, limits: Limits, workload: Workload) -> float:
     arithmetic = (
         cost.body_operations + cost.head_operations
     ) / rate + context * cost.key_operations / limits.float_operations
-    reading = (cost.weight_bytes / workload.streams + context * cost.key_bytes) / limits.bytes
+    reading = (cost.bytes_for(workload.streams) / workload.streams + context * cost.key_bytes) / limits.bytes
     return 1 / max(arithmetic, reading)

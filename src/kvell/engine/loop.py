@@ -168,6 +168,8 @@ class StepLoop:
 
     def _plan(self) -> list[Span]:
         """Plans again after look-ups that end at once, so that they do not cost their requests a step."""
+        if not self._scheduler.waiting:
+            return self._scheduler.plan()
         scheduler, deadline = self._scheduler, time.monotonic() + _LOOK_UP_SECONDS
         while True:
             earlier = set(scheduler.loading)

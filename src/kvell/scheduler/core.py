@@ -60,18 +60,23 @@ class Scheduler:
 
     def plan(self) -> list[Span]:
         """The next step. No position moves until `advance`, so a plan may be dropped for a newer one."""
-        self._collect_loads()
+        if self.loading:
+            self._collect_loads()
         preemptions = self.preemptions
         for request in list(self.running):
             while request in self.running and not self.cache.grow(request, request.claim):
                 self._preempt(self._shares().pop_victim())
 
-        active = [request for request in self.running if not request.paused and request.computed < request.known]
-        budget = Budget(self.limits, self.cost, [request for request in active if request.streaming])
-        started = [request for request in active if not request.streaming]
-        if started or self.waiting:
-            # Admitting right after a preemption would only cause the next.
-            self._plan_prompts(budget, started, admitting=self.preemptions == preemptions)
+        streams: list[Request] = []
+        started: list[Request] = []
+        for request in self.running:
+            if not request.paused and request.computed < request.known:
+                (streams if request.streaming else started).append(request)
+        if not (started or self.waiting):  # most steps, and their planning counts against decode speed
+            return [Span(request, request.computed, 1) for request in streams[: self.limits.step_tokens]]
+        budget = Budget(self.limits, self.cost, streams)
+        # Admitting right after a preemption would only cause the next.
+        self._plan_prompts(budget, started, admitting=self.preemptions == preemptions)
         return [span for span in budget.spans() if span.request in self.running]
 
     def advance(self, span: Span) -> None:

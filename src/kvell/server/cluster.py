@@ -38,6 +38,7 @@ class Cluster:
         self._settings, self._key = settings, engine.options.cluster_key
         if engine.options.role == "prefill" and not (self._key or settings.loopback):
             raise OptionError("--role prefill beyond loopback needs --cluster-key, the same on every server.")
+        self._expects_to_decode = engine.options.role == "decode"
         self._lender = Lender(engine.own_tiers(), engine.describe()["page_bytes"], settings.host, self._key)
         self._lending = ThreadPoolExecutor(4, "kvell-lender")  # its own, so that a slow disk holds up no request
         self._events = None if settings.kv_events == "off" else self._publish(engine)
@@ -54,6 +55,9 @@ class Cluster:
 
     def hand_over(self, prompt_tokens: int) -> Json:
         """vLLM's fields, which routers pass on to the decode server. Ours ignores them, and asks its peers by key."""
+        if self._expects_to_decode:
+            self._expects_to_decode = False
+            logger.warning("This is a --role decode server, and is asked to prefill. Are the router's flags swapped?")
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,

@@ -86,9 +86,8 @@ class Borrower:
                 peer.failed_at = None
             except (OSError, http.client.HTTPException, msgspec.DecodeError, TransferError, _PeerError) as error:
                 if peer.failed_at is None:
-                    logger.warning(
-                        "Cannot borrow from %s (%.200r). Its pages are computed until it is back.", peer.url, error
-                    )
+                    cause = " ".join(str(error).split()) or type(error).__name__
+                    logger.warning("Cannot borrow from %s (%.200a). Its pages are computed meanwhile.", peer.url, cause)
                 peer.failed_at = time.monotonic() if patient else peer.failed_at
             if found:
                 return
@@ -133,7 +132,10 @@ class Borrower:
                     )
                     (status,) = self._endpoint.link_llm_clusters([cluster])
                     if status != Status.SUCCESS:
-                        raise TransferError(status, f"cannot link to port {offer.port}")
+                        raise TransferError(
+                            status,
+                            f"no link to port {offer.port}: it must be reachable, and --cluster-key the same on both",
+                        )
                     peer.linked = offer.cluster_id
                 started, source = time.monotonic(), CacheIndex(cluster_id=offer.cluster_id, cache_id=offer.cache_id)
                 self._endpoint.pull_kv_blocks(

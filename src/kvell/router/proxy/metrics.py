@@ -19,6 +19,7 @@ _REPLICA_COUNTERS = {
     "broken_answers": "Answers that it broke off after the first byte.",
     "compared_requests": "Requests whose answers said how much was cached.",
     "predicted_hit_tokens": "Tokens of those requests that it was expected to have.",
+    "borrowed_tokens": "Tokens of those requests that it took from a peer.",
     "actual_hit_tokens": "Tokens of those requests that it had, without asking a peer.",
     "mispredicted_tokens": "The difference for each of those requests, summed without its sign.",
     "event_batches": "Batches of KV events taken in.",

@@ -128,6 +128,7 @@ def _count_hits(booking: Booking[Replica], demand: Demand, reply: Reply) -> None
     if demand.single and reply.cached_tokens is not None:
         counts, actual = reply.replica.counts, max(0, reply.cached_tokens - reply.borrowed_tokens)
         counts["compared_requests"] += 1
+        counts["borrowed_tokens"] += reply.borrowed_tokens
         counts["predicted_hit_tokens"] += booking.cached_tokens
         counts["actual_hit_tokens"] += actual
         counts["mispredicted_tokens"] += abs(actual - booking.cached_tokens)
