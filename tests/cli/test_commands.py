@@ -38,6 +38,11 @@ def test_verify_passes_every_path(tiny_model, quant):
     assert len(rows) >= 6 and all(row.startswith("identical") for row in rows)
 
 
+def test_verify_checks_a_draft_model_even_if_it_would_never_pay(tiny_model):
+    done = kvell("verify", tiny_model, "--draft", tiny_model)
+    assert done.returncode == 0 and re.search(r"identical +speculation: draft model", done.stdout)
+
+
 def test_verify_fails_when_the_batch_changes_a_bit(tiny_model):
     script = """
 from kvell.backends.cpu import CpuBackend

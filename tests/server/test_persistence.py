@@ -73,11 +73,11 @@ def test_a_kill_at_any_moment_leaves_a_usable_cache(tiny_model):
             server.stop()
             assert cache("verify", server).returncode == 0
             server.start()
-        again = {seed: ask(server, prompt(seed, 900)) for seed in list(answers)[:-9:-1]}
-        assert all(bits == answers[seed] for seed, (bits, _) in again.items())
-        assert any(details["cached_by_tier"]["disk"] for _, details in again.values())
-        server.stop()
         assert sum(path.stat().st_size for path in server.cache_dir.rglob("*.kv")) <= 2 * 2**20
+        with Server("--cache-dir", server.cache_dir, model=tiny_model) as roomy:
+            again = [ask(roomy, prompt(seed, 900)) for seed in answers]
+    assert [bits for bits, _ in again] == list(answers.values())
+    assert any(details["cached_by_tier"]["disk"] for _, details in again)
 
 
 def test_two_servers_share_a_folder_and_survive_its_clearing(tiny_model):

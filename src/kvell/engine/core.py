@@ -187,6 +187,11 @@ class Engine:
         self._loop.forget(space)
         self._cache.forget_below(space)
 
+    def draft_eagerly(self) -> None:
+        """Makes drafts whether or not they pay on this machine."""
+        if self._loop.speculator:
+            self._loop.speculator.eager = True
+
     def flush_cache(self) -> None:
         """Waits until the lower tiers have what they have been offered."""
         self._cache.flush()

@@ -41,7 +41,7 @@ class StepLoop:
         stats: Stats,
     ) -> None:
         self.backend, self._pages, self._scheduler, self._stats = backend, pages, scheduler, stats
-        self._speculator = speculator
+        self.speculator = speculator
         self._headroom = Headroom(scheduler.cache.pool, pages)
         if any(writer.tier.used for writer in scheduler.cache.writers):  # the first request may load a lot at once
             while self._headroom.extend():
@@ -75,8 +75,8 @@ class StepLoop:
     def forget(self, space: Space) -> None:
         def forget() -> None:
             self._scheduler.cache.forget(space)
-            if self._speculator:
-                self._speculator.drafter.forget(space)
+            if self.speculator:
+                self.speculator.drafter.forget(space)
 
         self.call(forget)
 
@@ -128,7 +128,7 @@ class StepLoop:
             loading.load.end()
         self._scheduler.cache.close()
         # A closed engine gives its memory back, whoever still refers to it.
-        del self.backend, self._pages, self._speculator, self._headroom
+        del self.backend, self._pages, self.speculator, self._headroom
 
     def _turn(self) -> None:
         scheduler, stats = self._scheduler, self._stats
@@ -142,8 +142,8 @@ class StepLoop:
             command()
 
         spans = self._plan()
-        if self._speculator:
-            spans = self._speculator.extend(spans)
+        if self.speculator:
+            spans = self.speculator.extend(spans)
         spans, batch = self._batch(spans)
         stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
         stats.held_pages, stats.preemptions = scheduler.cache.pool.held, scheduler.preemptions
@@ -235,8 +235,8 @@ class StepLoop:
         self._scheduler.commit(span._replace(length=span.length - len(drafts) + accepted))
         if piece is None:
             return
-        if self._speculator:
-            self._speculator.judge(choice, piece.token_ids)
+        if self.speculator:
+            self.speculator.judge(choice, piece.token_ids)
             piece.draft_tokens, piece.accepted_draft_tokens = len(drafts), accepted
         self._outbox.setdefault(choice.job, []).append(piece)
         self._record(choice, piece, now)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import mmap
 import random
 from collections.abc import Iterator
@@ -78,15 +77,11 @@ def verify(model: str, options: EngineOptions) -> Iterator[Verdict]:
         engine.flush_cache()
         yield trial.hit("cache hit: host memory, after eviction", engine, "small", "host")
 
-    # A model drafts only while that pays, so it may well not on these prompts.
     for draft in dict.fromkeys(["ngram", "ngram" if options.draft == "off" else options.draft]):
-        with start(draft=draft, slo_tbt_ms=math.inf) as engine:
-            results = trial.run_alone(engine, "draft")
-            exercised = draft != "ngram" or engine.stats.accepted_draft_tokens > 0
-            if engine.stats.draft_tokens or draft == "ngram":
-                yield trial.compare(
-                    f"speculation: {'n-grams' if draft == 'ngram' else 'draft model'}", results, exercised
-                )
+        with start(draft=draft) as engine:
+            engine.draft_eagerly()
+            path = f"speculation: {'n-grams' if draft == 'ngram' else 'draft model'}"
+            yield trial.compare(path, trial.run_alone(engine, "draft"), engine.stats.accepted_draft_tokens > 0)
 
     variants: dict[str, dict[str, Any]] = {"prompts in chunks of 37": {"max_num_batched_tokens": 37}}
     threads = 1 if facts["threads"] > 1 else 3

@@ -13,6 +13,7 @@ from kvell.speculative.drafter import Draftable, Drafter, Guess
 MOST_DRAFTS = 15  # per request and step
 _MARGIN = 1.25  # a draft must promise this many times what its time would yield otherwise, since costs are estimates
 _ANY_GUESS = 0.75  # the odds of a guess that has not been made yet
+_SLIGHT_CHANCE = 0.05
 _PRIOR_TRIALS = 4  # a guess's stated odds weigh as much as this many trials
 _MEMORY = 0.95  # what is left of a trial after each later one
 _FADING = 0.99  # and after each step without one, so that a drafter that did badly gets another chance
@@ -47,6 +48,7 @@ class Speculator:
 
     def __init__(self, drafter: Drafter, scheduler: Scheduler, vocab_size: int) -> None:
         self.drafter, self._scheduler, self._vocab_size = drafter, scheduler, vocab_size
+        self.eager = False  # drafts whatever that costs, so that a check can be sure of taking this path
         self._records: dict[Draftable, _Record] = {}
 
     def extend(self, spans: list[Span]) -> list[Span]:
@@ -57,7 +59,7 @@ class Speculator:
         # A prompt can use all the arithmetic that a step has to spare.
         if not spans or not all(span.request.streaming for span in spans):
             return spans
-        step = _Step(self._scheduler, spans)
+        step = _Step(self._scheduler, spans, self.eager)
         # For each request that is still drafting, the chance that all its drafts so far are right.
         reach = dict.fromkeys((cast(Draftable, span.request) for span in spans), 1.0)
         for request in reach.keys() - self._records.keys():
@@ -100,8 +102,8 @@ class Speculator:
 class _Step:
     """The step being planned: what it is expected to yield, and to cost."""
 
-    def __init__(self, scheduler: Scheduler, spans: list[Span]) -> None:
-        self._scheduler, self._cost = scheduler, scheduler.cost
+    def __init__(self, scheduler: Scheduler, spans: list[Span], eager: bool) -> None:
+        self._scheduler, self._cost, self._eager = scheduler, scheduler.cost, eager
         self._work, self._tokens = scheduler.cost.work_of(spans), float(len(spans))
         self._rows_left = scheduler.limits.step_tokens - len(spans)
         self._most_seconds = planned_seconds(span.request for span in spans)
@@ -114,6 +116,8 @@ class _Step:
 
     def is_worth(self, tokens: float, requests: Sequence[Draftable], drafting: float = 0.0) -> bool:
         """Whether one more row for each request, and the time to draft them, pay for themselves with `tokens`."""
+        if self._eager:
+            return self._rows_left > 0 and tokens > _SLIGHT_CHANCE
         now = self.drafting + self._cost.seconds(self._work)
         then = self.drafting + drafting + self._cost.seconds(self._work + sum(map(self._row_work, requests)))
         return (
