@@ -14,8 +14,8 @@ from typing import Annotated
 import typer
 
 from kvell.cli.flags import Model
-from kvell.cli.route import DrainTimeout, HealthTimeout, Host, MaxBodySize, Port, base_url, proxy_settings
-from kvell.cli.serve import listen
+from kvell.cli.listening import ApiKeys, Host, Port, ServedModelName, check_api_keys, listen
+from kvell.cli.route import DrainTimeout, HealthTimeout, MaxBodySize, base_url, proxy_settings
 from kvell.engine.options import DEFAULT_MODEL, EngineOptions
 from kvell.errors import OptionError
 
@@ -35,13 +35,8 @@ def fleet(
     name: Annotated[str, typer.Option(envvar="KVELL_NAME", help="The application's name in Ray Serve.")] = "kvell",
     host: Host = "127.0.0.1",
     port: Port = 8000,
-    served_model_name: Annotated[
-        str | None, typer.Option(envvar="KVELL_SERVED_MODEL_NAME", help="The model's name in the API. Default: MODEL.")
-    ] = None,
-    api_key: Annotated[
-        list[str] | None,
-        typer.Option(envvar="KVELL_API_KEY", help="A key that requests must carry. Repeat it; each is a tenant."),
-    ] = None,
+    served_model_name: ServedModelName = None,
+    api_key: ApiKeys = None,
     max_body_size: MaxBodySize = "8MiB",
     health_timeout: HealthTimeout = 3.0,
     drain_timeout: DrainTimeout = 5.0,
@@ -53,8 +48,7 @@ def fleet(
     from kvell.router.proxy.runner import run
     from kvell.router.proxy.settings import Address
 
-    if not all(re.fullmatch(r"[!-~]+", key) for key in api_key or ()):
-        raise OptionError("--api-key must be printable ASCII without spaces, and not empty.")
+    check_api_keys(api_key)
     if not re.fullmatch(r"[\w.-]+", name):
         raise OptionError(f"--name must be letters, digits, dots and dashes, not {name!r}.")
     options = replace(options, cluster_key=options.cluster_key or secrets.token_hex(32))

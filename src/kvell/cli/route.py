@@ -9,15 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvell.cli.serve import listen
+from kvell.cli.listening import Host, Port, listen
 from kvell.engine.options import parse_size
 from kvell.errors import OptionError
 
 if TYPE_CHECKING:
     from kvell.router.proxy.settings import Settings
 
-Host = Annotated[str, typer.Option(envvar="KVELL_HOST", help="The address to listen on.")]
-Port = Annotated[int, typer.Option(envvar="KVELL_PORT", min=0, max=65535, help="0 takes a free one.")]
 MaxBodySize = Annotated[
     str, typer.Option(envvar="KVELL_MAX_BODY_SIZE", metavar="SIZE", help="Larger requests get 413.")
 ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import socket
 import sys
 from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvell.cli.flags import Model
+from kvell.cli.listening import ApiKeys, Host, Port, ServedModelName, check_api_keys, listen
 from kvell.engine.options import DEFAULT_MODEL, EngineOptions, format_size
 from kvell.errors import OptionError
 
@@ -21,15 +21,10 @@ if TYPE_CHECKING:
 def serve(
     options: EngineOptions,
     model: Model = DEFAULT_MODEL,
-    host: Annotated[str, typer.Option(envvar="KVELL_HOST", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(envvar="KVELL_PORT", min=0, max=65535, help="0 takes a free one.")] = 8000,
-    served_model_name: Annotated[
-        str | None, typer.Option(envvar="KVELL_SERVED_MODEL_NAME", help="The model's name in the API. Default: MODEL.")
-    ] = None,
-    api_key: Annotated[
-        list[str] | None,
-        typer.Option(envvar="KVELL_API_KEY", help="A key that requests must carry. Repeat it; each is a tenant."),
-    ] = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    served_model_name: ServedModelName = None,
+    api_key: ApiKeys = None,
     allowed_origins: Annotated[
         list[str] | None,
         typer.Option(
@@ -46,8 +41,7 @@ def serve(
     """Serve a model over OpenAI's and Anthropic's HTTP APIs."""
     from kvell.engine.core import Engine
 
-    if not all(re.fullmatch(r"[!-~]+", key) for key in api_key or ()):
-        raise OptionError("--api-key must be printable ASCII without spaces, and not empty.")
+    check_api_keys(api_key)
     origins = _origins(allowed_origins or [])
     # The port comes first, so that a taken one is reported before a long download.
     with listen(host, port) as listener, closing(Engine(model, options)) as engine:
@@ -85,14 +79,3 @@ def _summary(engine: Engine) -> str:
         f"context {facts['max_model_len']} tokens, KV pool {format_size(facts['kv_cache'])}\n"
         f"  disk cache {disk if facts['disk_cache'] else 'off'}, draft {facts['draft']}"
     )
-
-
-def listen(host: str, port: int) -> socket.socket:
-    if not host:  # the system would take it for "every interface"
-        raise OptionError("--host is empty. Give an address, such as 127.0.0.1 or 0.0.0.0.")
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=2048)
-    except (OSError, TypeError) as error:
-        cause = str(getattr(error, "strerror", None) or error).split(" (while")[0]
-        raise OptionError(f"Cannot listen on {host}:{port}: {cause}. Choose another --port or --host.") from None
