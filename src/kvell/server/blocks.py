@@ -50,7 +50,7 @@ class BlocksWriter(ABC):
     def whole(self, choices: Sequence[Completion], usage: Json, extras: Json) -> Iterator[bytes]:
         for _ in self._take(choices[0]):
             pass
-        yield dump(self.answer(usage))
+        yield dump(self.answer(usage) | extras)
 
     def events(self, piece: Completion, extras: Json) -> bytes:
         return self.send(self._take(piece))

@@ -185,6 +185,7 @@ class BlocksBody(Body):
     slo_ttft_ms: Milliseconds | None = None
     slo_tbt_ms: Milliseconds | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    kv_transfer_params: TransferParams | None = None
 
     def as_chat(self, **fields: Any) -> ChatBody:
         return ChatBody.model_construct(**{name: getattr(self, name) for name in BlocksBody.model_fields}, **fields)

@@ -119,6 +119,17 @@ def test_a_prefill_leg_that_fails_falls_through(tiny_model, reference):
         assert router.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
 
 
+def test_messages_and_responses_are_handed_over_too(tiny_model):
+    with pair(tiny_model) as (prefill, decode), kvell_route(prefill, decode) as router:
+        for path, body in (
+            ("/v1/messages", {"messages": [{"role": "user", "content": "1" * 200}], "max_tokens": 3}),
+            ("/v1/responses", {"input": "2" * 200, "max_output_tokens": 3}),
+        ):
+            assert "kv_transfer_params" not in router.http.post(path, json=body).raise_for_status().json()
+        assert router.count("borrowed_tokens_total", decode.url) == 2 * 192
+        assert (router.count("handovers_total", "ok"), router.count("handovers_total", "failed")) == (2, 0)
+
+
 def test_pages_of_another_quantisation_are_not_used(tiny_model, reference):
     with pair(tiny_model, "--quant", "int4") as (prefill, decode), kvell_route(prefill, decode) as router:
         answer = ask(router, prompt(1))
