@@ -47,6 +47,7 @@ def test_each_route_exists_and_needs_a_key_as_described(tiny, document):
     assert {CHAT, TEXT, "/v1/messages", "/v1/models/{name}", "/health", "/status"} <= document["paths"].keys()
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
+            assert operation.get("summary"), path
             response = tiny.http.request(method, path.format(name="tiny"), json={})
             assert response.status_code in ((200, 400) if "requestBody" in operation else (200,)), path
             keyless = tiny.http.request(method, path.format(name="tiny"), headers={"x-api-key": ""})

@@ -29,6 +29,8 @@ _SUMMARIES = {
     "/v1/messages/count_tokens": "Count the prompt of a Messages request (Anthropic)",
     "/v1/chat/completions/render": "The token ids of a chat's prompt",
     "/v1/completions/render": "The token ids of each prompt",
+    "/v1/messages/render": "The token ids of a Messages request's prompt",
+    "/v1/responses/render": "The token ids of a Responses request's prompt",
     "/tokenize": "Text or messages to token ids",
     "/detokenize": "Token ids to text",
     "/reset_prefix_cache": "Forget the caller's cached prefixes",
@@ -188,11 +190,10 @@ def _document(routes: Sequence[Route], settings: ServerSettings) -> Json:
 
 def _operation(route: Route, body: Json | None, settings: ServerSettings) -> Json:
     path = route.path_format
-    operation: Json = {"operationId": "_".join(re.findall(r"\w+", path.removeprefix("/v1")))}
+    identifier = "_".join(re.findall(r"\w+", path.removeprefix("/v1")))
+    operation: Json = {"operationId": identifier, "summary": _SUMMARIES[path]}
     answer: Json = {"text/plain" if path == "/metrics" else "application/json": {}}
     errors = {503}
-    if path in _SUMMARIES:
-        operation["summary"] = _SUMMARIES[path]
     if isinstance(route, BodyRoute):
         operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": body}}}
         errors |= {400, 404, 413}
