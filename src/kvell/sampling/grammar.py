@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 FIELD = "structured_outputs"
-# Free whitespace lets a small model pad for ever.
-_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Free whitespace lets a small model pad for ever. The separators are those with which templates print JSON, so that a
+# replayed call has the tokens that were generated and is found in the cache.
+JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _KEPT_GRAMMARS = 64
 
 
@@ -101,7 +102,7 @@ class Grammars:
         try:
             if kind in ("json", "json_object"):
                 grammar = LLMatcher.grammar_from_json_schema(
-                    value if kind == "json" else {"type": "object"}, _JSON_STYLE
+                    value if kind == "json" else {"type": "object"}, JSON_LAYOUT
                 )
             elif kind == "regex":
                 grammar = LLMatcher.grammar_from_regex(value)

@@ -7,14 +7,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from kvell.sampling.grammar import JSON_LAYOUT
 from kvell.server.constraints import Constraint
 from kvell.server.tools import Toolbox
 from kvell.server.wire import Json
 from kvell.text.calls import END_THINK, THINK, CallFormat
 from kvell.text.reply import Expected
 
-# As templates print JSON, so that a replayed call has the tokens that were generated and is found in the cache.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _OPEN_SHAPES = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref")
 
 
@@ -79,7 +78,7 @@ def arguments_schema(function: Json) -> Json:
         schema = _without_bad_patterns(schema)
     if not any(key in schema for key in _OPEN_SHAPES):
         schema["additionalProperties"] = False  # a function takes no arguments but those that it declares
-    return {**schema, "x-guidance": {**_LAYOUT, "lenient": not function.get("strict")}}
+    return {**schema, "x-guidance": {**JSON_LAYOUT, "lenient": not function.get("strict")}}
 
 
 def _without_bad_patterns(schema: Any) -> Any:
@@ -107,7 +106,7 @@ def _expression(answer: Constraint) -> str:
     if answer.kind == "grammar":
         return f"%lark {{\n{answer.value}\n}}"
     schema = answer.value if answer.kind == "json" else {"type": "object"}
-    return f"%json {json.dumps({'x-guidance': _LAYOUT, **schema})}"
+    return f"%json {json.dumps({'x-guidance': JSON_LAYOUT, **schema})}"
 
 
 def _quoted(text: str) -> str:
