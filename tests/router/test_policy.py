@@ -7,7 +7,8 @@ import pytest
 from msgspec.msgpack import encode
 
 from kvell.router import PrefixIndex
-from kvell.router.policy import EVENT_LAG_SECONDS, Policy, ids_from_text
+from kvell.router.hashing import ids_from_text
+from kvell.router.policy import EVENT_LAG_SECONDS, Policy
 
 
 def prompt(name, length=1025):

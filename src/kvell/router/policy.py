@@ -13,12 +13,10 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from kvell.router.guesses import Guesses, guess
-from kvell.router.hashing import Prompt, TokenIds, ids_from_text
+from kvell.router.hashing import Prompt, TokenIds
 from kvell.router.index import Hit, NodeId, PrefixIndex
 from kvell.router.load import Load, Pace, prefill_work
 from kvell.router.table import BlockTable
-
-__all__ = ["Booking", "Policy", "Weights", "ids_from_text"]
 
 Node = TypeVar("Node", bound=NodeId)
 

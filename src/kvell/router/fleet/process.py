@@ -54,10 +54,10 @@ class ServerProcess:
     def running(self) -> bool:
         return self._process.poll() is None
 
-    def stop(self, seconds: float = STOP_SECONDS) -> None:
+    def stop(self) -> None:
         self._process.terminate()
         try:
-            self._process.wait(seconds)
+            self._process.wait(STOP_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
 

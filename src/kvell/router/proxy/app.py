@@ -26,7 +26,7 @@ _RESET_SECONDS = 60
 class Proxy:
     """`pool` gives the answers. With `prefill`, those replicas read each prompt first."""
 
-    def __init__(self, links: Links, pool: Pool, prefill: Pool | None = None) -> None:
+    def __init__(self, links: Links, pool: Pool, prefill: Pool | None) -> None:
         self.pool, self.pools = pool, [prefill, pool] if prefill else [pool]
         self._links, self._prefill = links, prefill
         self._metrics = Metrics(self.pools)

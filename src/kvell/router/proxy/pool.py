@@ -25,7 +25,7 @@ _SETTLE_SECONDS = 2.0
 
 
 class Pool:
-    def __init__(self, role: str, links: Links, addresses: Iterable[Address] = ()) -> None:
+    def __init__(self, role: str, links: Links, addresses: Iterable[Address]) -> None:
         self.role, self._links = role, links
         self.policy = Policy[Replica](PrefixIndex())
         self._watches: dict[Replica, Watch] = {}

@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 from blake3 import blake3
 
-from kvell.router.hashing import TokenIds
-from kvell.router.policy import ids_from_text
+from kvell.router.hashing import TokenIds, ids_from_text
 
 Fields = dict[str, msgspec.Raw]
 Value = TypeVar("Value")

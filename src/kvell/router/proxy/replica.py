@@ -23,7 +23,7 @@ class Replica:
         self.following = False  # the index is being fed with its events
         self.adapters: set[str] = set()  # LoRA adapters that its metrics have named
         self.unrendered: set[str] = set()  # generation routes for which it has no /render
-        self.counts = Counter[str]()  # metrics.py names them
+        self.counts = Counter[str]()  # those that metrics.py names, and "ended" for bookings
         self.check_wanted = asyncio.Event()
         self._waits: dict[asyncio.Timeout, float] = {}
         self._closed = False

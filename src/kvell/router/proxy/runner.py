@@ -34,7 +34,7 @@ def run(
     *,
     prefill: Sequence[Address] = (),
     membership: Membership | None = None,
-    ready: Callable[[], None] = lambda: None,
+    ready: Callable[[], None],
 ) -> None:
     """Answers until SIGTERM or SIGINT. Call on the main thread.
 

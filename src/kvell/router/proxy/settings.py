@@ -13,10 +13,10 @@ _ZMQ_ADDRESS = re.compile(r"tcp://(?:[\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})|ipc://
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    cluster_key: str | None = None
-    max_body_bytes: int = 8 * 2**20
-    health_timeout: float = 3.0  # seconds
-    drain_timeout: float = 5.0
+    cluster_key: str | None
+    max_body_bytes: int
+    health_timeout: float  # seconds
+    drain_timeout: float
 
 
 @dataclass(frozen=True)
