@@ -12,7 +12,7 @@ def server():
         assert "Traceback" not in running.log()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")  # a module may have a server of its own
 def client(server):
     with OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as opened:
         yield opened

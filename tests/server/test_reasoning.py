@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from openai import OpenAI
 from tokenizers import Tokenizer
 
 from tests.server.calls import STORY, anthropic_client, gist, streamed_choice
@@ -26,12 +25,6 @@ def server(tmp_path_factory):
     with Server("--served-model-name", "tiny", model=folder) as running:
         yield running
         assert "Traceback" not in running.log()
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as opened:
-        yield opened
 
 
 def test_a_constraint_applies_after_the_reasoning(client):

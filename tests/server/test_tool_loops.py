@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from openai import OpenAI
 
 from tests.server.calls import CHAT, anthropic_client, gist, post, streamed_choice
 from tests.support.server import Server
@@ -23,12 +22,6 @@ def server():
     with Server("--max-model-len", "1024", model=GRANITE) as running:
         yield running
         assert "Traceback" not in running.log()
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as opened:
-        yield opened
 
 
 def test_chat_loop(server, client):

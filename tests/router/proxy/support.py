@@ -46,6 +46,10 @@ def until(condition, seconds=60):
     return result
 
 
+def blocks(router, count):
+    until(lambda: router.count("index_blocks") == count)
+
+
 def restart(server, how=signal.SIGTERM):
     """On the same port, and with the same cache folder."""
     server._command += ["--port", server.url.rpartition(":")[2]]

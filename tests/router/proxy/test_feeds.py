@@ -9,7 +9,7 @@ import pytest
 import zmq
 
 from kvell.router.proxy.sources import Source
-from tests.router.proxy.support import Router, Stub, over, prompt, until
+from tests.router.proxy.support import Router, Stub, blocks, over, prompt, until
 
 
 def stored(seed, **fields):
@@ -59,10 +59,6 @@ def publishing(with_topic=True):
         publisher.stopped = True
         thread.join()
         context.destroy(linger=0)
-
-
-def blocks(router, count):
-    until(lambda: router.count("index_blocks") == count)
 
 
 @pytest.mark.parametrize("with_topic", [True, False])

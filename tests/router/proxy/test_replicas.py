@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 import openai
 import pytest
 
-from tests.router.proxy.support import ask, chat, over, paused, prompt, restart, until
+from tests.router.proxy.support import ask, blocks, chat, over, paused, prompt, restart, until
 from tests.support.models import write_tiny_model
 from tests.support.server import Server
 
@@ -28,10 +28,6 @@ def two(model, *flags):
             servers = [Server("--threads", "1", *flags, model=model) for _ in range(2)]
             started = list(starters.map(stack.enter_context, servers))
         yield started
-
-
-def blocks(router, count):
-    until(lambda: router.count("index_blocks") == count)
 
 
 def test_every_repeat_is_a_hit_for_a_late_router_and_after_a_restart(model):
