@@ -21,7 +21,7 @@ _REPLICA_COUNTERS = {
     "predicted_hit_tokens": "Tokens of those requests that it was expected to have.",
     "borrowed_tokens": "Tokens of those requests that it took from a peer.",
     "actual_hit_tokens": "Tokens of those requests that it had, without asking a peer.",
-    "mispredicted_tokens": "The difference for each of those requests, summed without its sign.",
+    "mispredicted_tokens": "Predicted less actual tokens for each of those requests, summed without its sign.",
     "event_batches": "Batches of KV events taken in.",
     "syncs": "Times that its pages were learned afresh.",
 }
