@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from kvell import LLM, ModelError, SamplingParams, _native
 from kvell.backends.cpu import CpuBackend
-from kvell.speculative.speculator import _Step
+from kvell.speculative.speculator import Speculator
 from tests.support.models import SMALL_MODEL, write_tiny_model
 
 NARROW = dict.fromkeys(range(70, 74), 12.0)  # a few tokens dominate, so the text often repeats itself
@@ -21,7 +21,7 @@ NARROW = dict.fromkeys(range(70, 74), 12.0)  # a few tokens dominate, so the tex
 @pytest.fixture
 def eager(monkeypatch):
     """Drafts whatever it costs, so that the paths taken do not depend on this machine's speed."""
-    monkeypatch.setattr(_Step, "is_worth", lambda self, tokens, *_: self._rows_left > 0 and tokens > 0.01)
+    monkeypatch.setattr(Speculator, "eager", True)
 
 
 def copy_with(model, folder, change):

@@ -20,22 +20,21 @@ class Limits:
     prompts: float = math.inf  # that are read in one step
 
 
-def planned_seconds(streams: Iterable[Request]) -> float:
+def planned_seconds(streams: Iterable[Span]) -> float:
     """How long a step may be planned to take."""
-    return _PAUSE_SHARE * min((request.terms.pause_seconds for request in streams), default=math.inf)
+    return _PAUSE_SHARE * min((span.request.terms.pause_seconds for span in streams), default=math.inf)
 
 
 class Budget:
     """Streams come first. Prompts share the tokens that are left, and the time under the streams' pause targets."""
 
-    def __init__(self, limits: Limits, cost: StepCost, streams: list[Request]) -> None:
-        self._limits, self._cost = limits, cost
-        self._streams = [Span(request, request.computed, 1) for request in streams[: limits.step_tokens]]
+    def __init__(self, limits: Limits, cost: StepCost, streams: list[Span]) -> None:
+        self._limits, self._cost, self._streams = limits, cost, streams
         self._prompts: dict[Request, int] = {}
-        self._tokens = limits.step_tokens - len(self._streams)
+        self._tokens = limits.step_tokens - len(streams)
         self._work = math.inf
         if (seconds := planned_seconds(streams)) < math.inf:
-            taken = cost.work_of(self._streams)
+            taken = cost.work_of(streams)
             seconds = max(seconds, _LEAST_STRETCH * cost.seconds(taken))
             self._work = cost.work_within(seconds) - taken
 

@@ -72,9 +72,10 @@ class Scheduler:
         for request in self.running:
             if not request.paused and request.computed < request.known:
                 (streams if request.streaming else started).append(request)
+        spans = [Span(request, request.computed, 1) for request in streams[: self.limits.step_tokens]]
         if not (started or self.waiting):  # most steps, and their planning counts against decode speed
-            return [Span(request, request.computed, 1) for request in streams[: self.limits.step_tokens]]
-        budget = Budget(self.limits, self.cost, streams)
+            return spans
+        budget = Budget(self.limits, self.cost, spans)
         # Admitting right after a preemption would only cause the next.
         self._plan_prompts(budget, started, admitting=self.preemptions == preemptions)
         return [span for span in budget.spans() if span.request in self.running]

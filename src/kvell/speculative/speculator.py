@@ -46,9 +46,10 @@ class _Record:
 class Speculator:
     """A draft is accepted only if it is the very token that the model then samples, so it changes nothing but speed."""
 
+    eager = False  # drafts whatever that costs, so that a check can be sure of taking this path
+
     def __init__(self, drafter: Drafter, scheduler: Scheduler, vocab_size: int) -> None:
         self.drafter, self._scheduler, self._vocab_size = drafter, scheduler, vocab_size
-        self.eager = False  # drafts whatever that costs, so that a check can be sure of taking this path
         self._records: dict[Draftable, _Record] = {}
 
     def extend(self, spans: list[Span]) -> list[Span]:
@@ -106,7 +107,7 @@ class _Step:
         self._scheduler, self._cost, self._eager = scheduler, scheduler.cost, eager
         self._work, self._tokens = scheduler.cost.work_of(spans), float(len(spans))
         self._rows_left = scheduler.limits.step_tokens - len(spans)
-        self._most_seconds = planned_seconds(span.request for span in spans)
+        self._most_seconds = planned_seconds(spans)
         self.drafts: dict[object, int] = {}
         self.drafting = 0.0  # seconds
 
