@@ -1,9 +1,11 @@
 """The disk tier, on real files."""
 
+import errno
 import os
 import shutil
 import stat
 import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -88,6 +90,17 @@ def test_a_folder_in_a_page_s_place_is_a_miss(tmp_path):
     (path := files(tmp_path)[1]).unlink()
     path.mkdir()
     assert ask(tmp_path).tokens == 4
+
+
+@pytest.mark.parametrize("code", [errno.EMFILE, errno.ENFILE, errno.ENOMEM], ids=errno.errorcode.get)
+def test_running_out_of_descriptors_or_memory_is_a_miss_that_removes_nothing(tmp_path, monkeypatch, code):
+    server, dropped = tier(tmp_path), []
+    server.on_drop = dropped.append
+    assert server.store(label(1), 1, DATA)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", Mock(side_effect=OSError(code, os.strerror(code))))
+        assert not list(server.fetch([label(1).key]))
+    assert not dropped and len(list(server.fetch([label(1).key]))) == 1
 
 
 @given(st.integers(0, FILE_BYTES - 1), st.integers(1, 255))

@@ -54,6 +54,8 @@ class DiskTier:
                 self.on_drop(key)
                 return
             except (OSError, DamagedPageError) as error:
+                if _is_shortage(error):
+                    return
                 self._discard_damaged(keys[done:])
                 raise DamagedPageError(str(error)) from error
             yield buffer
@@ -162,7 +164,9 @@ class DiskTier:
                 page_file.read(path, key)
             except (FileNotFoundError, page_file.NewerFormatError):
                 continue
-            except (OSError, DamagedPageError):
+            except (OSError, DamagedPageError) as error:
+                if _is_shortage(error):
+                    return
                 self.on_drop(key)
                 with suppress(OSError):
                     path.unlink()
@@ -176,3 +180,8 @@ class DiskTier:
         if kind not in self._warned:
             self._warned.add(kind)
             logger.warning("The disk cache in %s %s.", self._folder.cache_dir, message)
+
+
+def _is_shortage(error: Exception) -> bool:
+    """Of descriptors or memory, which says nothing about the file that was being read."""
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
