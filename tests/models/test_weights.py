@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 from kvell.models import load_model
 from tests.models.folders import INDEX, contents, edit_json, edit_weights, refusal, split_into_shards
@@ -63,10 +63,8 @@ def test_misaligned_data_comes_back_aligned(folder: Path) -> None:
 def test_only_indexed_shards_are_read_and_a_missing_one_is_named(folder: Path) -> None:
     expected = contents(load_model(folder).program)
     shards = split_into_shards(folder)
-    save_file({"tok_embeddings.weight": np.ones((2, 2), np.float32)}, folder / "consolidated.safetensors")
-    model = load_model(folder)
-    assert model.weight_files == tuple(shards)
-    assert contents(model.program) == expected
+    (folder / "consolidated.safetensors").write_bytes(b"reading this would fail")
+    assert contents(load_model(folder).program) == expected
     shards[1].unlink()
     assert f"{shards[1].name} is missing" in refusal(folder)
 

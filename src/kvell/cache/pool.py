@@ -16,7 +16,7 @@ class PagePool:
     `on_drop` hears of each key that leaves the pool, while its page is still intact.
     """
 
-    def __init__(self, size: int, on_drop: Callable[[Key], None] = lambda key: None) -> None:
+    def __init__(self, size: int, on_drop: Callable[[Key], None]) -> None:
         self.size, self._on_drop = size, on_drop
         self._holders: dict[int, int] = {}
         self._idle: EvictionQueue[int] = EvictionQueue()

@@ -51,7 +51,6 @@ class Checkpoint:
                 f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}; "
                 "download the weights as safetensors (.bin, .pth and .gguf files are not read)"
             )
-        self.files = tuple(sorted({tensor.path for tensor in self._tensors.values()}))
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors

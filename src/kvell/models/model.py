@@ -22,7 +22,6 @@ class Model:
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, float]  # by SamplingParams field; only those that the model sets. top_k is an int
     max_new_tokens: int | None
-    weight_files: tuple[Path, ...]
 
 
 def load_model(folder: str | Path) -> Model:
@@ -32,8 +31,7 @@ def load_model(folder: str | Path) -> Model:
         config = read_config(folder)
         architecture = read_architecture(config)
         generation = read_generation_config(folder)
-        checkpoint = Checkpoint(folder)
-        program = build_program(architecture, checkpoint)
+        program = build_program(architecture, Checkpoint(folder))
     except OSError as error:
         raise unreadable(Path(error.filename or folder), error) from error
     return Model(
@@ -43,5 +41,4 @@ def load_model(folder: str | Path) -> Model:
         eos_token_ids=read_eos_token_ids(generation, config, architecture.vocab_size),
         sampling_defaults=read_sampling_defaults(generation),
         max_new_tokens=generation.count("max_new_tokens") if "max_new_tokens" in generation else None,
-        weight_files=checkpoint.files,
     )

@@ -47,8 +47,9 @@ def continuation(tokens, count):
 class Runner:
     """Reports at once, or a step late. A late one computes at once too, or in the `background` until the next call."""
 
-    def __init__(self, settings, mode="at once", seconds=lambda tokens: 0.01):
-        self.mode, self.seconds, self.now = mode, seconds, 0.0
+    def __init__(self, settings, mode):
+        self.mode, self.now = mode, 0.0
+        self.seconds = lambda tokens: 0.01  # that a step takes
         self.scheduler = QueryScheduler(settings, clock=lambda: self.now)
         self.page_size, self.layout = settings.page_size, layout_of(settings)
         self.context = self.scheduler.get_inference_context()
