@@ -157,3 +157,8 @@ def test_the_repeat_found_is_the_longest_and_then_the_latest(tokens, longest):
         if tokens[end - length : end] == tokens[-length:]
     ]
     assert _native.find_repeat(np.array(tokens, np.int32), len(tokens), longest)[::-1] == max(repeats, default=(0, 0))
+
+
+def test_a_pause_target_that_every_step_misses_does_not_stop_a_draft_model(tiny_model):
+    with LLM(tiny_model, draft=tiny_model, slo_tbt_ms=1e-6) as llm:
+        assert len(llm.generate("hi", SamplingParams(max_tokens=4, ignore_eos=True))[0].token_ids) == 4

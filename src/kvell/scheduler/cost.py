@@ -44,7 +44,7 @@ class StepCost:
         return float((self.base**_BLEND + (self.rate * work) ** _BLEND) ** (1 / _BLEND))
 
     def work_within(self, seconds: float) -> float:
-        return float(max(0.0, seconds**_BLEND - self.base**_BLEND) ** (1 / _BLEND) / self.rate)
+        return float((max(seconds, self.base) ** _BLEND - self.base**_BLEND) ** (1 / _BLEND) / self.rate)
 
     def observe(self, work: float, seconds: float) -> None:
         """Moves each estimate towards the measurement, by the share of the step that it explains."""
