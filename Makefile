@@ -1,6 +1,7 @@
 PYTHON ?= python3
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 TORCH := torch==2.13.0
+TRITON := "triton==3.7.1; sys_platform == 'linux'"
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
@@ -8,7 +9,7 @@ CPP := $(filter csrc/%,$(NATIVE)) $(wildcard tests/native/*.cpp)
 LARGE_TESTS := tests/router/fleet tests/server/test_tool_loops.py
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: serve test lint sanitize test-install test-large test-clang test-neon format build
+.PHONY: serve test lint sanitize test-gpu test-install test-large test-clang test-neon format build
 
 # make serve ARGS="HuggingFaceTB/SmolLM2-1.7B-Instruct --port 8080"
 serve: build
@@ -47,6 +48,12 @@ test-large: build .venv/.dev
 	$(INSTALL) --no-build-isolation --config-settings=build-dir=build/release --editable '.[ray]'
 	$(BIN)/pytest $(LARGE_TESTS)
 
+# The tests of tests/gpu on a real GPU. They get an environment of their own, with PyTorch's CUDA build.
+test-gpu:
+	$(PYTHON) -m venv build/gpu
+	build/gpu/bin/pip install --quiet --disable-pip-version-check '.[gpu,dev]'
+	TRITON_INTERPRET=0 build/gpu/bin/pytest tests/gpu $(ARGS)
+
 # The kernel tests without Python: built by clang, and built for Arm and run under qemu-user.
 KERNEL_TESTS = cmake -S . -B build/$@ -G Ninja -DCMAKE_BUILD_TYPE=Release --log-level=WARNING
 
@@ -79,5 +86,5 @@ build: .venv/.built
 # PyPI's PyTorch for Linux brings gigabytes of CUDA. Take the CPU build from pip's find-links, or else from its makers.
 .venv/.dev: pyproject.toml | .venv/.built
 	$(INSTALL) --no-deps --no-index $(TORCH) 2>/dev/null || $(INSTALL) --no-deps --index-url $(TORCH_INDEX) $(TORCH)
-	$(INSTALL) --no-build-isolation --config-settings=build-dir=build/release --editable '.[dev]' $(TORCH)
+	$(INSTALL) --no-build-isolation --config-settings=build-dir=build/release --editable '.[dev]' $(TORCH) $(TRITON)
 	touch $@

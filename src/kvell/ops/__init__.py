@@ -1,4 +1,4 @@
-"""The engine's kernels as functions on NumPy arrays or CPU torch tensors. Each has a plain NumPy `ref_` twin."""
+"""The engine's kernels as functions on NumPy arrays or torch tensors. Each has a plain NumPy `ref_` twin."""
 
 from kvell.ops.attention import ref_token_attention, ref_varlen_attention, token_attention, varlen_attention
 from kvell.ops.kv_copy import destindex_copy_kv, ref_destindex_copy_kv

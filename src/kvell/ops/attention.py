@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvell import _native
-from kvell.ops.arrays import Array, like, writable
+from kvell.ops.arrays import Array, like, on_gpu, writable
 from kvell.ops.attention_job import AttentionJob, token_job, varlen_job
+from kvell.ops.host_copies import on_host_copies
 from kvell.ops.native import cpu_for, dense, exportable
 
 
@@ -36,6 +36,7 @@ def token_attention(
     return _deliver(_attend, job, query, output)
 
 
+@on_host_copies
 def ref_token_attention(
     query: Array,
     key_cache: Array,
@@ -74,6 +75,7 @@ def varlen_attention(
     return _deliver(_attend, job, query, output)
 
 
+@on_host_copies
 def ref_varlen_attention(
     query: Array,
     key: Array,
@@ -90,18 +92,20 @@ def ref_varlen_attention(
     return _deliver(_attend_plainly, job, query, output)
 
 
-def _deliver(
-    attend: Callable[[AttentionJob], NDArray[Any]], job: AttentionJob, query: Array, output: Array | None
-) -> Array:
+def _deliver(attend: Callable[[AttentionJob], Array], job: AttentionJob, query: Array, output: Array | None) -> Array:
     """The result is complete before `output` is touched, so `output` may be one of the inputs."""
     if output is None:
-        return like(query, attend(job).astype(job.queries.dtype, copy=False))
-    target = writable("output", output, *job.queries.shape, dtype=job.queries.dtype)
+        return attend(job) if on_gpu(query) else like(query, attend(job).astype(job.queries.dtype, copy=False))
+    target = writable("output", output, *job.queries.shape, matching=job.queries)
     target[...] = attend(job)
     return output
 
 
-def _attend(job: AttentionJob) -> NDArray[np.float32]:
+def _attend(job: AttentionJob) -> Array:
+    if on_gpu(job.queries):
+        from kvell.ops import gpu
+
+        return gpu.attend(job)
     if not (job.keys.flags.aligned and job.values.flags.aligned):
         # Native code needs whole elements at whole strides. Only the pages in use are copied.
         used, page_ids = np.unique(job.page_ids, return_inverse=True)

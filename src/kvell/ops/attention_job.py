@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kvell.ops.arrays import Array, Indexes, floats, indexes, lengths_between, table
+from kvell.ops.arrays import Array, Indexes, check_range, floats, indexes, lengths_between, on_gpu, on_host, table
 
 _LARGEST_SCALE = float(np.finfo(np.float32).max)
 
@@ -17,10 +16,10 @@ _LARGEST_SCALE = float(np.finfo(np.float32).max)
 class AttentionJob:
     """A flat pool, or packed keys, are pages of one slot."""
 
-    queries: NDArray[Any]  # [sum of query_counts, heads, head_dim]
-    keys: NDArray[Any]  # [pages, page_size, kv_heads, head_dim]; the caller's memory, with any strides
-    values: NDArray[Any]
-    page_ids: Indexes  # the pages that each sequence's keys fill, sequence after sequence
+    queries: Array  # [sum of query_counts, heads, head_dim]
+    keys: Array  # [pages, page_size, kv_heads, head_dim]; the caller's memory, with any strides
+    values: Array
+    page_ids: Array  # the pages that each sequence's keys fill, sequence after sequence; on the host or beside them
     query_counts: Indexes  # [sequences]
     key_counts: Indexes
     scale: float
@@ -41,7 +40,7 @@ def token_job(
     slots = table("reg_tokens", reg_tokens, "requests", "width")
     rows = indexes("b_req_idx", b_req_idx, len(queries), limit=len(slots))
     key_counts = indexes("b_seq_len", b_seq_len, len(queries), limit=slots.shape[1] + 1, error=ValueError)
-    page_ids = _entries_in_use("reg_tokens", slots, rows, key_counts, limit=len(keys))
+    page_ids = _entries_in_use("reg_tokens", slots, rows, key_counts, keys)
     query_counts = np.ones(len(queries), np.int64)
     return AttentionJob(queries, keys, values, page_ids, query_counts, key_counts, _scale(scale), causal=False)
 
@@ -71,7 +70,7 @@ def varlen_job(
             raise ValueError(
                 f"block_table is {blocks.shape[1]} wide, but a sequence of cu_seqlens_k fills {most} pages"
             )
-        page_ids = _entries_in_use("block_table", blocks, np.arange(sequences), page_counts, limit=len(keys))
+        page_ids = _entries_in_use("block_table", blocks, np.arange(sequences), page_counts, keys)
     else:
         page_ids = np.arange(len(keys))
     scale = queries.shape[2] ** -0.5 if scale is None else _scale(scale)
@@ -79,14 +78,14 @@ def varlen_job(
 
 
 def _pages(
-    queries: NDArray[Any], key_name: str, key: Array, value_name: str, value: Array, paged: bool
-) -> tuple[NDArray[Any], NDArray[Any]]:
+    queries: Array, key_name: str, key: Array, value_name: str, value: Array, paged: bool
+) -> tuple[Array, Array]:
     _, heads, head_dim = queries.shape
     if heads == 0 or head_dim == 0:
         raise ValueError(f"query needs at least one head and one channel, but has shape {list(queries.shape)}")
     leading = ("pages", "page_size") if paged else ("slots",)
-    keys = floats(key_name, key, *leading, "kv_heads", head_dim, dtype=queries.dtype)
-    values = floats(value_name, value, *keys.shape, dtype=queries.dtype)
+    keys = floats(key_name, key, *leading, "kv_heads", head_dim, matching=queries)
+    values = floats(value_name, value, *keys.shape, matching=queries)
     if not paged:
         keys, values = keys[:, None], values[:, None]
     _, page_size, kv_heads, _ = keys.shape
@@ -97,10 +96,16 @@ def _pages(
     return keys, values
 
 
-def _entries_in_use(name: str, entries: NDArray[Any], rows: Indexes, counts: Indexes, limit: int) -> Indexes:
+def _entries_in_use(name: str, entries: Array, rows: Indexes, counts: Indexes, pages: Array) -> Array:
     """The first `count` entries of each row. The others are never looked at, so they may hold anything."""
+    if on_gpu(entries) and on_gpu(pages):  # a table can be far larger than what a call uses of it, so it stays there
+        from kvell.ops.gpu import leading_entries
+
+        check_range(name, page_ids := leading_entries(entries, rows, counts), len(pages))
+        return page_ids
+    entries = on_host(entries)
     used = [entries[row, :count] for row, count in zip(rows.tolist(), counts.tolist(), strict=True)]
-    return indexes(name, np.concatenate(used) if used else np.empty(0, np.int64), "entries", limit)
+    return indexes(name, np.concatenate(used) if used else np.empty(0, np.int64), "entries", len(pages))
 
 
 def _scale(given: Any) -> float:

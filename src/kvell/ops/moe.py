@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from numbers import Integral
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvell import _native
-from kvell.ops.arrays import Array, Indexes, floats, indexes, like, same_kind, table
+from kvell.ops.arrays import Array, Indexes, floats, indexes, like, on_gpu, same_kind, table
+from kvell.ops.host_copies import on_host_copies
 from kvell.ops.native import cpu_for, dense, exportable
 
 _BLOCK = 64  # the kernels pad rows to a multiple of it
@@ -18,11 +17,17 @@ _BLOCK = 64  # the kernels pad rows to a multiple of it
 def moe_topk_softmax(gating_output: Array, top_k: int, renormalize: bool = True) -> tuple[Array, Array]:
     """The float32 weights and int32 ids [tokens, top_k] of the likeliest experts under logits [tokens, experts]."""
     logits = _check_routing(gating_output, top_k)
+    if on_gpu(logits):
+        from kvell.kernels.routing import choose_experts
+
+        chosen, places = choose_experts(logits, int(top_k), bool(renormalize))
+        return chosen, places.int()
     weights, ids = np.empty((len(logits), top_k), np.float32), np.empty((len(logits), top_k), np.int32)
     _native.route(cpu_for(0), logits, bool(renormalize), weights, ids)
     return same_kind(gating_output, weights), same_kind(gating_output, ids)
 
 
+@on_host_copies
 def ref_moe_topk_softmax(gating_output: Array, top_k: int, renormalize: bool = True) -> tuple[Array, Array]:
     """The plain form of `moe_topk_softmax`."""
     logits = _check_routing(gating_output, top_k).astype(np.float64)
@@ -36,6 +41,10 @@ def ref_moe_topk_softmax(gating_output: Array, top_k: int, renormalize: bool = T
 def fused_moe(hidden_states: Array, w13: Array, w2: Array, topk_weights: Array, topk_ids: Array) -> Array:
     """Each token's weighted sum of gated MLPs. w13 is [experts, 2 * inner, hidden], gate rows first."""
     x, gate_up, down, weights, ids = _check_experts(hidden_states, w13, w2, topk_weights, topk_ids)
+    if on_gpu(x):
+        from kvell.ops import gpu
+
+        return gpu.mix_experts(x, gate_up, down, weights, ids)
     tokens, width = x.shape
     padded, output = np.zeros((2, tokens, -(-width // _BLOCK) * _BLOCK), np.float32)
     if x.size and down.size and ids.size:
@@ -47,6 +56,7 @@ def fused_moe(hidden_states: Array, w13: Array, w2: Array, topk_weights: Array, 
     return like(hidden_states, output[:, :width].astype(x.dtype))
 
 
+@on_host_copies
 def ref_fused_moe(hidden_states: Array, w13: Array, w2: Array, topk_weights: Array, topk_ids: Array) -> Array:
     """The plain form of `fused_moe`."""
     x, gate_up, down, weights, ids = _check_experts(hidden_states, w13, w2, topk_weights, topk_ids)
@@ -58,7 +68,7 @@ def ref_fused_moe(hidden_states: Array, w13: Array, w2: Array, topk_weights: Arr
     return like(hidden_states, output.astype(x.dtype))
 
 
-def _check_routing(gating_output: Array, top_k: int) -> NDArray[np.float32]:
+def _check_routing(gating_output: Array, top_k: int) -> Array:
     logits = floats("gating_output", gating_output, "tokens", "experts")
     if not isinstance(top_k, Integral) or not 1 <= int(top_k) <= logits.shape[1]:
         raise ValueError(f"top_k must be a whole number from 1 to the {logits.shape[1]} experts, not {top_k!r}")
@@ -67,10 +77,10 @@ def _check_routing(gating_output: Array, top_k: int) -> NDArray[np.float32]:
 
 def _check_experts(
     hidden_states: Array, w13: Array, w2: Array, topk_weights: Array, topk_ids: Array
-) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any], NDArray[np.float32], Indexes]:
+) -> tuple[Array, Array, Array, Array, Indexes]:
     x = floats("hidden_states", hidden_states, "tokens", "hidden")
-    down = floats("w2", w2, "experts", x.shape[1], "inner")
-    gate_up = floats("w13", w13, len(down), 2 * down.shape[2], x.shape[1])
-    weights = floats("topk_weights", topk_weights, len(x), "top_k")
+    down = floats("w2", w2, "experts", x.shape[1], "inner", beside=x)
+    gate_up = floats("w13", w13, len(down), 2 * down.shape[2], x.shape[1], beside=x)
+    weights = floats("topk_weights", topk_weights, len(x), "top_k", beside=x)
     ids = table("topk_ids", topk_ids, *weights.shape).reshape(-1)
-    return x, gate_up, down, dense(weights), indexes("topk_ids", ids, ids.size, len(down)).reshape(weights.shape)
+    return x, gate_up, down, dense(weights), indexes("topk_ids", ids, len(ids), len(down)).reshape(weights.shape)

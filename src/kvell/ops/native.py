@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvell import _native
+from kvell.ops.arrays import Array, on_gpu
 
 _WORK_PER_THREAD = 1 << 21  # multiply-adds; less than this is done before a new thread would pay off
 
@@ -19,9 +20,9 @@ def cpu_for(work: int) -> _native.Cpu:
     return _native.Cpu(_native.instruction_sets()[0], max(1, min(cores, work // _WORK_PER_THREAD)))
 
 
-def dense(array: NDArray[Any]) -> NDArray[np.float32]:
+def dense(array: Array) -> Array:
     """Contiguous and aligned float32: the array itself if it is that already."""
-    return np.require(array, np.float32, ["C_CONTIGUOUS", "ALIGNED"])
+    return array.float().contiguous() if on_gpu(array) else np.require(array, np.float32, ["C_CONTIGUOUS", "ALIGNED"])
 
 
 def exportable(array: NDArray[Any]) -> NDArray[Any]:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvell import _native
-from kvell.ops.arrays import Array, Indexes, SameArray, floats, indexes, lengths_between, writable
+from kvell.ops.arrays import Array, Indexes, SameArray, floats, indexes, lengths_between, on_gpu, writable
+from kvell.ops.host_copies import on_host_copies
 from kvell.ops.native import dense
 
 
 class _Charges(NamedTuple):
-    presence: NDArray[np.float32]  # [batch]
-    frequency: NDArray[np.float32]
+    presence: Array  # dense float32 [batch]
+    frequency: Array
     rows: Indexes  # [entries]
     token_ids: Indexes
     counts: Indexes
@@ -35,6 +35,11 @@ def apply_penalty(
     """
     target = writable("logits", logits, "batch", "vocab")
     charges = _check(target, presence_penalty, frequency_penalty, p_token_ids, p_token_counts, p_cumsum_seq_len)
+    if on_gpu(target):
+        from kvell.ops import gpu
+
+        gpu.penalize(target, *charges)
+        return logits
     charged = np.require(target, np.float32, ["ALIGNED"])
     _native.penalize(charged, *charges)
     if charged is not target:
@@ -42,6 +47,7 @@ def apply_penalty(
     return logits
 
 
+@on_host_copies
 def ref_apply_penalty(
     logits: SameArray,
     presence_penalty: Array,
@@ -61,12 +67,12 @@ def ref_apply_penalty(
     return logits
 
 
-def _check(logits: NDArray[Any], presence: Array, frequency: Array, ids: Array, counts: Array, ends: Array) -> _Charges:
+def _check(logits: Array, presence: Array, frequency: Array, ids: Array, counts: Array, ends: Array) -> _Charges:
     batch, vocab = logits.shape
     token_ids = indexes("p_token_ids", ids, "entries", limit=vocab)
     return _Charges(
-        presence=dense(floats("presence_penalty", presence, batch)),
-        frequency=dense(floats("frequency_penalty", frequency, batch)),
+        presence=dense(floats("presence_penalty", presence, batch, beside=logits)),
+        frequency=dense(floats("frequency_penalty", frequency, batch, beside=logits)),
         rows=np.repeat(np.arange(batch), lengths_between("p_cumsum_seq_len", ends, batch + 1, len(token_ids))),
         token_ids=token_ids,
         counts=indexes("p_token_counts", counts, len(token_ids), limit=2**31, error=ValueError),

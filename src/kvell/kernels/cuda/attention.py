@@ -1,0 +1,159 @@
+"""Paged attention for sequences of any lengths: one kernel serves prefill, decode and draft checks."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvell.kernels.tiles import AttentionPlan
+
+LARGEST_HEAD = 256  # channels; the tiles of a wider one do not fit shared memory
+_MOST_SPLITS = 32
+_ENOUGH_PROGRAMS = 512  # a few for each multiprocessor of a large GPU
+_BLOCK_BYTES = 16384  # of keys in one turn of the loop, and as much of values
+
+
+def attend(
+    query: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan, scale: float, causal: bool, window: int = 0
+) -> Tensor:
+    """query is [tokens, heads, dim], and keys and values [pages, page_size, kv_heads, dim], all with any strides.
+
+    With a `window`, a query sees only that many of the keys up to its own. One that sees no key gives zeros.
+    """
+    (tokens, heads, head_dim), sequences = query.shape, plan.sequences
+    tiles, kv_heads, width = len(plan.tiles), keys.shape[2], max(16, triton.next_power_of_2(head_dim))
+    output = query.new_empty(query.shape)
+    if not tiles:
+        return output
+    splits, sums, totals = 1, output, output
+    if sequences.short:  # too few tiles to fill a GPU, so several programs share each one's keys
+        splits = max(1, min(_MOST_SPLITS, _ENOUGH_PROGRAMS // (tiles * kv_heads)))
+        sums = query.new_empty(tokens * heads, splits, head_dim, dtype=torch.float32)
+        totals = query.new_empty(tokens * heads, splits, 2, dtype=torch.float32)
+    _attend[tiles, kv_heads, splits](
+        query,
+        keys,
+        values,
+        plan.page_ids,
+        plan.tiles,
+        sums,
+        totals,
+        query.stride(),
+        keys.stride(),
+        values.stride(),
+        scale,
+        window,
+        TILE_FIELDS=plan.tiles.shape[1],
+        HEAD_DIM=head_dim,
+        GROUP=sequences.group,
+        PAGE_SIZE=sequences.page_size,
+        CAUSAL=causal,
+        SPLIT=sequences.short,
+        ROWS=sequences.tile_rows,
+        KEYS=min(64, _BLOCK_BYTES // (width * keys.element_size())),
+        WIDTH=width,
+        num_stages=2,
+    )
+    if sequences.short:
+        _merge[(tokens * heads,)](sums, totals, output, splits, HEAD_DIM=head_dim, SPLITS=_MOST_SPLITS, WIDTH=width)
+    return output
+
+
+@triton.jit(do_not_specialize=["window"])
+def _attend(
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    page_ids: tl.tensor,
+    tiles: tl.tensor,
+    output: tl.tensor,
+    totals: tl.tensor,
+    query_strides: tl.tuple,
+    key_strides: tl.tuple,
+    value_strides: tl.tuple,
+    scale: tl.tensor,
+    window: tl.tensor,
+    TILE_FIELDS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    GROUP: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    SPLIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """A program takes one tile of rows, one KV head, and every n-th block of keys. `SPLIT` leaves sums for `_merge`."""
+    tile = tiles + tl.program_id(0).to(tl.int64) * TILE_FIELDS
+    kv_head, split, splits = tl.program_id(1).to(tl.int64), tl.program_id(2), tl.num_programs(2)
+    query_count, key_count, table = tl.load(tile + 1), tl.load(tile + 2), page_ids + tl.load(tile + 3)
+    rows = tl.load(tile + 4) + tl.arange(0, ROWS)
+    real = rows < query_count * GROUP
+    tokens, heads = (tl.load(tile) + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
+    dims = tl.arange(0, WIDTH).to(tl.int64)
+    in_head = dims < HEAD_DIM
+
+    # A row sees keys [begins, ends).
+    ends = tl.where(real, key_count - (query_count - 1 - rows // GROUP if CAUSAL else 0), 0)
+    begins = tl.where(window > 0, tl.maximum(ends - window, 0), 0)
+    begin, end = tl.min(tl.where(real, begins, key_count)), tl.max(ends)
+
+    starts = query + tokens * query_strides[0] + heads * query_strides[1]
+    queries = tl.load(starts[:, None] + dims[None, :] * query_strides[2], real[:, None] & in_head[None, :], 0.0)
+    queries = queries.to(keys.dtype.element_ty)
+    largest = tl.full([ROWS], float("-inf"), tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    sums = tl.zeros([ROWS, WIDTH], tl.float32)
+    for block in range(begin // KEYS + split, tl.cdiv(end, KEYS), splits):
+        positions = block * KEYS + tl.arange(0, KEYS)
+        # Keys are read to the end of their page: a finer mask would forbid wide loads where they lie along positions.
+        paged = positions // PAGE_SIZE < tl.cdiv(end, PAGE_SIZE)
+        pages = tl.load(table + positions // PAGE_SIZE, paged, 0).to(tl.int64)
+        slots = (positions % PAGE_SIZE).to(tl.int64)
+        at = keys + pages * key_strides[0] + slots * key_strides[1] + kv_head * key_strides[2]
+        some_keys = tl.load(at[None, :] + dims[:, None] * key_strides[3], paged[None, :] & in_head[:, None], 0.0)
+        at = values + pages * value_strides[0] + slots * value_strides[1] + kv_head * value_strides[2]
+        written = (positions < end)[:, None] & in_head[None, :]  # other slots may hold NaN, which no weight cancels
+        some_values = tl.load(at[:, None] + dims[None, :] * value_strides[3], written, 0.0)
+
+        seen = (positions[None, :] >= begins[:, None]) & (positions[None, :] < ends[:, None])
+        scores = tl.where(seen, tl.dot(queries, some_keys, input_precision="ieee") * scale, float("-inf"))
+        earlier, largest = largest, tl.maximum(largest, tl.max(scores, 1))
+        shift = tl.where(largest == float("-inf"), 0.0, largest)
+        weights, fading = tl.exp(scores - shift[:, None]), tl.exp(earlier - shift)
+        total = total * fading + tl.sum(weights, 1)
+        sums = tl.dot(weights.to(some_values.dtype), some_values, sums * fading[:, None], input_precision="ieee")
+
+    places = (tokens * tl.num_programs(1) * GROUP + heads) * splits + split
+    if SPLIT:
+        tl.store(totals + 2 * places, largest, real)
+        tl.store(totals + 2 * places + 1, total, real)
+        real &= total != 0
+    else:
+        sums /= tl.where(total == 0, 1.0, total)[:, None]
+    tl.store(output + places[:, None] * HEAD_DIM + dims[None, :], sums, real[:, None] & in_head[None, :])
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    sums: tl.tensor,
+    totals: tl.tensor,
+    output: tl.tensor,
+    splits: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    SPLITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """A program takes one query's head, and weighs each split by its largest score."""
+    row, split, dims = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, WIDTH)
+    places = row * splits + split
+    largest = tl.load(totals + 2 * places, split < splits, float("-inf"))
+    parts = tl.load(totals + 2 * places + 1, split < splits, 0.0)
+    shift = tl.max(largest)
+    weights = tl.exp(largest - tl.where(shift == float("-inf"), 0.0, shift))
+    written = (parts != 0)[:, None] & (dims < HEAD_DIM)[None, :]
+    merged = tl.sum(weights[:, None] * tl.load(sums + places[:, None] * HEAD_DIM + dims[None, :], written, 0.0), 0)
+    total = tl.sum(weights * parts)
+    tl.store(output + row * HEAD_DIM + dims, merged / tl.where(total == 0, 1.0, total), dims < HEAD_DIM)

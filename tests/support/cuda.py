@@ -1,0 +1,244 @@
+"""Two pretend CUDA devices, so that the code for a GPU runs unchanged where there is none.
+
+Their tensors hold CPU memory, but say that they are on `cuda`: mixing them with others fails, as does reading one
+without a copy. Ops are logged, and Triton's kernels run in its interpreter. Nothing is asynchronous, so no race shows.
+"""
+
+import ctypes
+import dataclasses
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+import triton.language as tl
+from torch.utils._pytree import tree_leaves, tree_map
+from triton.runtime import interpreter, jit
+
+from kvell.engine import devices
+
+aten = torch.ops.aten
+DEVICES, MEMORY = 2, 6 << 30
+_WAITING_OPS = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.bincount, aten._unique2)
+
+
+class Event(NamedTuple):
+    kind: str  # op, launch, upload, download or wait
+    name: str
+    arguments: object  # with tensors on the device as their CPU memory
+    stream: object
+    pinned: bool = False  # of a copy: whether its end on the host is
+
+
+class _Current(threading.local):
+    device, stream = 0, "default"
+
+
+class _OnDevice(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    machine = None
+
+    def __new__(cls, memory, device):
+        layout = {"strides": memory.stride(), "storage_offset": memory.storage_offset(), "dtype": memory.dtype}
+        self = cls._make_wrapper_subclass(cls, memory.shape, device=cls.machine.resolve(device), **layout)
+        self.memory = memory
+        return self
+
+    def __repr__(self):
+        return f"{self.memory!r} on {self.device}"
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    def data_ptr(self):
+        return self.memory.data_ptr()
+
+    def untyped_storage(self):
+        return self.memory.untyped_storage()
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        return cls.machine.run(op, args, kwargs or {})
+
+
+def _memory(value):
+    return value.memory if isinstance(value, _OnDevice) else value
+
+
+class Machine:
+    def __init__(self):
+        self.log, self.free_memory, self.capability = None, MEMORY, (8, 0)
+        self._current, self._pinned = _Current(), []
+        self._launching = threading.Lock()  # the interpreter has global state
+
+    @contextmanager
+    def recording(self):
+        self.log = log = []
+        try:
+            yield log
+        finally:
+            self.log = None
+
+    def resolve(self, device):
+        index = torch.device(device).index
+        return torch.device("cuda", self._current.device if index is None else index)
+
+    def is_pinned(self, tensor):
+        return any(
+            buffer.data_ptr() <= tensor.data_ptr() < buffer.data_ptr() + buffer.nbytes for buffer in self._pinned
+        )
+
+    def run(self, op, args, kwargs):
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        device = next(tensor.device for tensor in tensors if isinstance(tensor, _OnDevice))
+        target = kwargs.get("device") or device
+        plain_args, plain_kwargs = tree_map(_memory, (args, kwargs | ({"device": "cpu"} if "device" in kwargs else {})))
+        if op is aten.copy_.default and args[0].is_cuda != args[1].is_cuda:
+            pinned = self.is_pinned(args[args[0].is_cuda])
+            self._note("upload" if args[0].is_cuda else "download", op, plain_args[1], pinned)
+        elif op is aten._to_copy.default and target.type == "cpu":
+            self._note("download", op, plain_args[0])
+        else:
+            places = {tensor.device for tensor in tensors if tensor.ndim or tensor.is_cuda}
+            if len(places) > 1 and op is not aten.copy_.default:
+                raise RuntimeError(f"{op}: expected all tensors to be on the same device, but found {places}")
+            masked = op.overloadpacket in (aten.index, aten.index_put_) and any(t.dtype == torch.bool for t in tensors)
+            self._note("wait" if masked or op.overloadpacket in _WAITING_OPS else "op", op, (plain_args, plain_kwargs))
+        if op is aten.mm.dtype:  # only CUDA has it
+            result = plain_args[0].to(args[2]) @ plain_args[1].to(args[2])
+        else:
+            result = op(*plain_args, **plain_kwargs)
+        if op._schema.is_mutable:
+            changed = next(tensor for tensor in tensors if _memory(tensor) is result)
+            if changed.shape != result.shape:  # an `out` that was resized
+                changed.data = _OnDevice(result, device)
+            return changed
+        if target.type == "cpu":
+            return result
+        return tree_map(lambda leaf: _OnDevice(leaf, target) if isinstance(leaf, torch.Tensor) else leaf, result)
+
+    def allocate(self, size, stride, dtype, device):
+        if np.prod(size) * (dtype or torch.float32).itemsize > self.free_memory:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        memory = torch.empty(size, dtype=dtype) if stride is None else torch.empty_strided(size, stride, dtype=dtype)
+        if memory.numel() < 1 << 24:  # a GPU's memory is not cleared either; this is NaN, or a wild index
+            memory.untyped_storage().fill_(0xFF if memory.is_floating_point() or dtype == torch.uint8 else 0x7F)
+        return _OnDevice(memory, device)
+
+    def install(self, patch):
+        machine, current, empty = self, self._current, torch.empty
+
+        @contextmanager
+        def switched(**changes):
+            earlier = {name: getattr(current, name) for name in changes}
+            vars(current).update(changes)
+            try:
+                yield
+            finally:
+                vars(current).update(earlier)
+
+        def empty_or_pinned(*args, pin_memory=False, **kwargs):
+            tensor = empty(*args, **kwargs)
+            if pin_memory:
+                self._pinned.append(tensor)
+            return tensor
+
+        def launcher(kernel, grid):
+            def launch(*args, **kwargs):
+                places = {leaf.device for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)}
+                assert places == {torch.device("cuda", current.device)}, "a kernel runs on the current device"
+                assert all(grid) and max(grid[1:], default=0) < 65536, f"CUDA cannot launch a grid of {grid}"
+                args = tree_map(_memory, args)
+                machine._note("launch", kernel.fn.__name__, (grid, args, kwargs))
+                with machine._launching, np.errstate(all="ignore"):
+                    kernel.run(*args, grid=grid, warmup=isinstance(kernel, jit.JITFunction), **kwargs)
+
+            return launch
+
+        stand_ins = {
+            "_lazy_init": lambda: None,
+            "is_available": lambda: True,
+            "device_count": lambda: DEVICES,
+            "get_device_capability": lambda device: self.capability,
+            "mem_get_info": lambda device: (self.free_memory, MEMORY),
+            "empty_cache": lambda: None,
+            "device": lambda device: switched(device=device.index),
+            "Stream": lambda device: SimpleNamespace(device=device),
+            "stream": lambda stream: switched(device=stream.device.index, stream=stream),
+            "current_stream": lambda device: SimpleNamespace(synchronize=lambda: self._note("wait", "synchronize", ())),
+        }
+        for name, stand_in in stand_ins.items():
+            patch.setattr(torch.cuda, name, stand_in)
+        patch.setattr(torch.version, "cuda", "13.0")
+        patch.setattr(torch, "empty", empty_or_pinned)
+        patch.setattr(jit.KernelInterface, "__getitem__", launcher)
+        patch.setattr(devices, "_GPU_DRIVERS", [SimpleNamespace(exists=lambda: True)])
+        patch.setattr(_OnDevice, "machine", self)
+
+    def _note(self, kind, name, arguments, pinned=False):
+        if (log := self.log) is not None:
+            log.append(Event(kind, str(name), arguments, self._current.stream, pinned))
+
+
+def _teach_the_interpreter_bfloat16(patch):
+    """It holds bfloat16 as integers, which it multiplies as such, and it truncates where a GPU rounds."""
+    builder = interpreter.InterpreterBuilder
+    cast, dot = builder.cast_impl, builder.create_dot
+
+    def widened(value):
+        if value.dtype.scalar != tl.bfloat16:
+            return value
+        return interpreter.TensorHandle(value.data.view(ml_dtypes.bfloat16).astype(np.float32), tl.float32)
+
+    def cast_impl(self, value, wanted):
+        if wanted.scalar == tl.bfloat16:
+            return interpreter.TensorHandle(value.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
+        return cast(self, widened(value), wanted)
+
+    patch.setattr(builder, "cast_impl", cast_impl)
+    patch.setattr(builder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest))
+
+
+def _hurry_the_interpreter(patch):
+    """It takes tens of milliseconds for each program, so it gets fewer, and spares itself a check."""
+    builder = interpreter.interpreter_builder
+    patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))  # never reported
+    patch.setattr("kvell.kernels.cuda.attention._MOST_SPLITS", 2)
+
+
+@contextmanager
+def _no_guard():
+    """C++ switches to a tensor's device through a table by device type. Lend CUDA the CPU's entry, which does nothing.
+
+    That entry says that the current device is the CPU, so `to("cuda")` without an index moves nothing.
+    """
+    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libc10.so"))
+    guards = (ctypes.c_void_p * 2).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
+    own, guards[1] = guards[1], guards[0]
+    try:
+        yield
+    finally:
+        guards[1] = own
+
+
+@contextmanager
+def pretend_cuda(interpreted=True):
+    """Unless `interpreted`, kernels are compiled and not run."""
+    machine = Machine()
+    with pytest.MonkeyPatch.context() as patch, torch.library._scoped_library("aten", "IMPL") as library, _no_guard():
+        machine.install(patch)
+        if interpreted:
+            _teach_the_interpreter_bfloat16(patch)
+            _hurry_the_interpreter(patch)
+
+        def allocate(size, stride=None, *, dtype=None, device=None, **_):
+            return machine.allocate(size, stride, dtype, device)
+
+        for factory in ("empty.memory_format", "empty_strided"):
+            library.impl(factory, allocate, "CUDA")
+        yield machine
