@@ -1,4 +1,4 @@
-"""The decoder, run by the engine, against transformers in float32."""
+"""The decoder, run by the engine on both back ends for a CPU, against transformers in float32."""
 
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from kvell.models import load_model
 from tests.support.models import small_model_folder, write_tiny_model
 
 TOLERANCE = 0.02  # of a logprob; the engine stores keys and values in 16 bits
+CPU_DEVICES = ("cpu", "torch-cpu")
 RANDOM_PROMPT = np.random.default_rng(0).integers(320, size=1000).tolist()
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 256}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
@@ -42,13 +43,20 @@ def test_rope_frequencies(tmp_path: Path, rope: str, head_dim: int) -> None:
     np.testing.assert_array_max_ulp(actual.frequencies, expected.inv_freq.numpy(), maxulp=2)
 
 
-def assert_scores_like_transformers(folder: Path, prompt: list[int] = RANDOM_PROMPT) -> None:
-    with LLM(folder, quant="none", threads=1) as llm:
-        (scored,) = llm.generate(prompt, SamplingParams(max_tokens=0, prompt_logprobs=0))
+def errors_of(folder: Path, devices: tuple[str, ...], prompt: list[int] = RANDOM_PROMPT) -> np.ndarray:
+    """[devices, tokens]: how far each logprob of the prompt is from that of transformers."""
+    scores = []
+    for device in devices:
+        with LLM(folder, device=device, quant="none", threads=1, kv_cache="64MiB") as llm:
+            (scored,) = llm.generate(prompt, SamplingParams(max_tokens=0, prompt_logprobs=0))
+        scores.append([entry.logprob for entry in scored.prompt_logprobs])
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([prompt])).logits[0]
-    expected = logits.log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
-    np.testing.assert_allclose([entry.logprob for entry in scored.prompt_logprobs], expected, rtol=0, atol=TOLERANCE)
+    return np.abs(np.array(scores) - logits.log_softmax(-1)[range(len(prompt) - 1), prompt[1:]].numpy())
+
+
+def assert_scores_like_transformers(folder: Path, prompt: list[int] = RANDOM_PROMPT) -> None:
+    np.testing.assert_array_less(errors_of(folder, CPU_DEVICES, prompt).max(axis=1), TOLERANCE)
 
 
 @pytest.mark.parametrize("rope", ROPES)

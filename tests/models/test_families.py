@@ -8,11 +8,13 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from kvell import LLM, ModelError, SamplingParams, _native
+from kvell import ModelError, _native
 from kvell.backends.cpu import CpuBackend
+from kvell.backends.pytorch.backend import TorchBackend
+from kvell.backends.pytorch.device import Device
 from kvell.models import load_model
 from tests.backends.test_cpu import PAGES, score
-from tests.models.test_against_transformers import RANDOM_PROMPT, assert_scores_like_transformers
+from tests.models.test_against_transformers import CPU_DEVICES, assert_scores_like_transformers, errors_of
 
 SIZES = {
     "vocab_size": 320,
@@ -50,17 +52,17 @@ FAMILIES = {
 }
 
 
-def write(name, folder, tokenizer_folder, **save_options):
+def write(name, folder, tokenizer_folder, dtype=torch.float32, sizes=SIZES, **save_options):
     model_type, options = FAMILIES[name]
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES, **options))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | options))
     with torch.no_grad():
         for key, weight in model.named_parameters():
             if weight.ndim > 1:
                 weight.normal_(0, 1.3 * weight.shape[-1] ** -0.5)
             else:
                 weight.normal_("norm" in key, 0.3)
-    model.save_pretrained(folder, **save_options)
+    model.to(dtype).save_pretrained(folder, **save_options)
     for file in tokenizer_folder.glob("tokenizer*"):
         shutil.copy(file, folder)
     return folder
@@ -70,12 +72,7 @@ def assert_close(folder):
     if "moe" not in (config := (folder / "config.json").read_text()) and "mixtral" not in config:
         return assert_scores_like_transformers(folder)
     # KV in 16 bits can tip a near tie between experts, and change that one token by much.
-    with LLM(folder, quant="none") as llm:
-        (scored,) = llm.generate(RANDOM_PROMPT, SamplingParams(max_tokens=0, prompt_logprobs=0))
-    with torch.no_grad():
-        logits = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([RANDOM_PROMPT])).logits[0]
-    wanted = logits.log_softmax(-1)[range(len(RANDOM_PROMPT) - 1), RANDOM_PROMPT[1:]].numpy()
-    assert np.quantile(np.abs([entry.logprob for entry in scored.prompt_logprobs] - wanted), 0.98) < 0.02
+    np.testing.assert_array_less(np.quantile(errors_of(folder, CPU_DEVICES), 0.98, axis=1), 0.02)
     return None
 
 
@@ -129,6 +126,11 @@ def test_what_is_not_implemented_is_refused_by_name(name, change, words, tmp_pat
 )
 def test_each_option_changes_the_keys_of_pages(name, change, tmp_path, tiny_model):
     config = write(name, tmp_path, tiny_model) / "config.json"
-    before = CpuBackend(load_model(tmp_path).program, "int8", 1).fingerprint
+    before = fingerprints(tmp_path)
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
-    assert CpuBackend(load_model(tmp_path).program, "int8", 1).fingerprint != before
+    assert len(before | fingerprints(tmp_path)) == 4
+
+
+def fingerprints(folder):
+    program = load_model(folder).program
+    return {CpuBackend(program, "int8", 1).fingerprint, TorchBackend(program, Device(1)).fingerprint}

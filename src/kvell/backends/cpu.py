@@ -2,34 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvell import _native
+from kvell.backends.base import Limits, Pages, Progress, unwatched
 from kvell.backends.fingerprint import Fingerprint
 from kvell.backends.machine import available_memory, usable_cores
 from kvell.backends.program import Attention, Block, Floats, GatedMlp, Linear, Norm, Program
 from kvell.backends.step import Cost, PageLayout, Prediction, Sampling, Work
 from kvell.errors import OptionError
-
-Progress = Callable[[int, int], None]  # (done, total)
-
-
-class Limits(NamedTuple):
-    """What the machine can do per second. A multiply-add counts as two operations."""
-
-    bytes: float
-    integer_operations: float
-    float_operations: float
-
-
-def measure_limits(threads: int) -> Limits:
-    cpu = _native.Cpu(_native.instruction_sets()[0], threads)
-    return Limits(*cpu.measure_limits(min(2**30, available_memory() // 2)))
 
 
 class CpuBackend:
@@ -39,7 +25,7 @@ class CpuBackend:
         quant: str,
         threads: int | None = None,
         instruction_set: str = "auto",
-        progress: Progress | None = None,
+        progress: Progress = unwatched,
     ) -> None:
         runnable = _native.instruction_sets()
         if instruction_set not in ("auto", *runnable):
@@ -50,28 +36,34 @@ class CpuBackend:
         self.layout = PageLayout(program.layers, program.kv_heads, program.head_dim)
         self.vocab_size = program.vocab_size
         packer = _Packer(self.cpu, quant)
-        self._decoder = packer.pack(program, progress or (lambda done, total: None))
+        self._decoder = packer.pack(program, progress)
         self.fingerprint = packer.fingerprint.hexdigest()
         self.cost = Cost.of(program, self._decoder.weight_bytes, self.layout)
-        self.op_seconds = self._decoder.op_seconds
+        self.facts = {"isa": self.cpu.instruction_set, "threads": self.cpu.threads, "dtype": "float32"}
         self._samplings: WeakKeyDictionary[Sampling, _native.Sampling] = WeakKeyDictionary()
+
+    def free_memory(self) -> int:
+        return available_memory()
 
     def reserve_pages(self, count: int) -> NDArray[np.uint8]:
         """A pool [count, page_bytes] that takes memory only as its pages are written."""
         return _native.reserve(count * self.layout.page_bytes).reshape(count, -1)
 
-    def step(
-        self, batch: Sequence[Work], pool: NDArray[np.uint8], logits: Floats | None = None
-    ) -> list[list[Prediction]]:
-        """Writes each span's KV to its pages, and returns its predictions. `logits` is [predictions, vocabulary].
-
-        Calls from several threads take turns.
-        """
+    def step(self, batch: Sequence[Work], pool: Pages, logits: Floats | None = None) -> list[list[Prediction]]:
+        assert isinstance(pool, np.ndarray)
         spans = [
             (*work[:5], self._native_sampling(work.sampling), None if work.masks is None else work.masks.reshape(-1))
             for work in batch
         ]
         return self._decoder.step(spans, pool, logits)
+
+    def op_seconds(self) -> dict[str, float]:
+        return self._decoder.op_seconds()
+
+    def measure_limits(self) -> Limits:
+        """With the best instruction set, whichever is in use."""
+        cpu = _native.Cpu(_native.instruction_sets()[0], self.cpu.threads)
+        return Limits(*cpu.measure_limits(min(2**30, available_memory() // 2)))
 
     def _native_sampling(self, sampling: Sampling) -> _native.Sampling:
         if (native := self._samplings.get(sampling)) is None:

@@ -24,7 +24,7 @@ class PageMemory(Protocol):
     """The working pool's bytes. An array [pages, page_bytes] is one."""
 
     def __getitem__(self, page: int, /) -> Bytes:
-        """May be a view."""
+        """A view, or a copy that nothing else will change."""
 
     def __setitem__(self, page: int, data: Bytes, /) -> None: ...
 

@@ -9,6 +9,8 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from kvell.cache.events.journal import Journal
 from kvell.cache.eviction import Stamp
 from kvell.cache.keys import Key, Label, Space, space_of
@@ -58,7 +60,7 @@ class WriteBehind:
             if offer is None or offer.rescued is not None:
                 return
             if self._rescued_bytes < RESCUE_BYTES:
-                offer.rescued = self._memory[offer.page].copy()
+                offer.rescued = self._copy(offer.page)
                 self._rescued_bytes += offer.rescued.nbytes
             else:
                 self._dequeue(offer)
@@ -107,6 +109,11 @@ class WriteBehind:
             self._changed.notify_all()
         self._thread.join(1)  # seconds; the tier may hang
 
+    def _copy(self, page: int) -> Bytes:
+        """What a GPU's pool hands out is a copy already, and in pinned memory, which a second one would not be."""
+        data = self._memory[page]
+        return data.copy() if isinstance(data.base, np.ndarray) else data
+
     def _dequeue(self, offer: Offer) -> None:
         if self._queue.get(offer.label.key) is offer:
             del self._queue[offer.label.key]
@@ -141,7 +148,7 @@ class WriteBehind:
         with self._changed:
             if self._queue.get(offer.label.key) is not offer:
                 return False
-            data = self._memory[offer.page].copy() if offer.rescued is None else offer.rescued
+            data = self._copy(offer.page) if offer.rescued is None else offer.rescued
         stored = self.tier.store(offer.label, stamp, data)
         self.written, self.skipped = self.written + stored, self.skipped + (not stored)
         return stored

@@ -21,7 +21,6 @@ def bench(
     profile: Annotated[bool, typer.Option("--profile", help="Show where each workload's time goes.")] = False,
 ) -> None:
     """Measure prefill and decode speed, beside this machine's limits."""
-    from kvell.backends.cpu import measure_limits
     from kvell.engine.bench import bench as results
     from kvell.engine.core import Engine
 
@@ -31,13 +30,11 @@ def bench(
         TemporaryDirectory() as scratch,
         closing(Engine(model, replace(options, cache_dir=scratch, draft="off"))) as engine,
     ):
-        facts = engine.describe()
-        print(f"{model}, quant {facts['quant']}, {facts['isa']} kernels, threads {facts['threads']}")
-        limits = measure_limits(facts["threads"])
-        print(
-            f"This machine: {limits.bytes / 1e9:.1f} GB/s, {limits.integer_operations / 1e9:.0f} int8 Gop/s, "
-            f"{limits.float_operations / 1e9:.0f} float32 Gop/s\n"
-        )
+        print(f"{model}, {engine.headline}")
+        limits = engine.backend.measure_limits()
+        integers = f"{limits.integer_operations / 1e9:.0f} int8 Gop/s, " if limits.integer_operations else ""
+        floats = f"{limits.float_operations / 1e9:.0f} {engine.describe()['dtype']} Gop/s"
+        print(f"This machine: {limits.bytes / 1e9:.1f} GB/s, {integers}{floats}\n")
         print(f"{'':<28}{'tokens/s':>10}{'limit':>10}{'share':>8}", flush=True)
         for result in results(engine, limits, depth, rounds):
             speed, limit = result.speed, result.limit

@@ -25,17 +25,18 @@ CacheDir = Annotated[
 
 @app.command()
 def ls(cache_dir: CacheDir = None) -> None:
-    """List what is stored, a row for each model, quantisation and tenant."""
+    """List what is stored, a row for each model, back end and tenant."""
     from kvell.cache.disk.upkeep import summarise
 
     with _open(cache_dir) as folder:
         rows = sorted(summarise(folder), key=lambda row: -row.last_used)
         if rows:
-            print(f"{'SPACE':<18}{'PAGES':>7}{'SIZE':>11}  {'LAST USED':<18}{'QUANT':<7}MODEL")
+            print(f"{'SPACE':<18}{'PAGES':>7}{'SIZE':>11}  {'LAST USED':<18}{'DEVICE':<11}{'QUANT':<7}MODEL")
         for row in rows:
             used = time.strftime("%Y-%m-%d %H:%M", time.localtime(row.last_used))
-            quant, model = (_printable(row.about.get(name, "?")) for name in ("quant", "model"))
-            print(f"{row.space.hex():<18}{row.pages:>7}{format_size(row.size):>11}  {used:<18}{quant:<7}{model}")
+            device, quant, model = (_printable(row.about.get(name, "?")) for name in ("device", "quant", "model"))
+            sizes = f"{row.pages:>7}{format_size(row.size):>11}"
+            print(f"{row.space.hex():<18}{sizes}  {used:<18}{device:<11}{quant:<7}{model}")
         pages, size = sum(row.pages for row in rows), format_size(sum(row.size for row in rows))
         written = format_size(folder.read_ledger().written)
         print(f"{pages} pages, {size}, in {folder.cache_dir}; {written} written today")

@@ -10,8 +10,9 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from kvell.backends.cpu import Limits
+from kvell.backends.base import Limits
 from kvell.engine.core import Engine
+from kvell.engine.devices import on_gpu
 from kvell.engine.streams import Stream
 from kvell.sampling.params import SamplingParams
 
@@ -23,13 +24,13 @@ class Workload(NamedTuple):
     streams: int = 1
 
 
-def workloads(depth: int) -> list[Workload]:
+def workloads(depth: int, streams: int) -> list[Workload]:
     return [
         Workload("prefill, 512 tokens", 512),
         Workload(f"prefill, {depth} tokens", depth),
         Workload("decode", 4, 65),
         Workload(f"decode after {depth} tokens", depth, 65),
-        Workload("decode, 8 streams", 4, 65, streams=8),
+        Workload(f"decode, {streams} streams", 4, 65, streams),
     ]
 
 
@@ -45,7 +46,7 @@ def bench(engine: Engine, limits: Limits, depth: int, rounds: int) -> Iterator[R
     """The round of median speed, for each workload that fits the context."""
     rng = random.Random()  # unseeded, so that no cache has seen these prompts
     _run(engine, limits, Workload("warm-up", min(8, engine.max_model_len - 1)), rng)
-    for workload in dict.fromkeys(workloads(depth)):
+    for workload in dict.fromkeys(workloads(depth, 64 if on_gpu(engine.options) else 8)):
         if workload.prompt_tokens + workload.new_tokens <= engine.max_model_len:
             results = [_run(engine, limits, workload, rng) for _ in range(rounds)]
             speed = statistics.median_low(result.speed for result in results)

@@ -11,18 +11,17 @@ from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from kvell.backends.cpu import CpuBackend
-from kvell.backends.machine import available_memory
+from kvell.backends.base import Backend
 from kvell.backends.step import PAGE_TOKENS
 from kvell.cache.events.journal import Journal
 from kvell.cache.keys import Key, root_key, space_of
 from kvell.cache.prefix import PrefixCache
 from kvell.cache.tier import Source
 from kvell.engine.choice import Choice, Job, Listener
-from kvell.engine.drafting import find_draft_model, make_drafter
+from kvell.engine.devices import on_gpu, open_backend, settle_device
+from kvell.engine.drafting import find_draft_model, make_drafter, open_draft_backend
 from kvell.engine.loop import StepLoop
 from kvell.engine.options import EngineOptions, format_size
-from kvell.engine.progress import progress_bar
 from kvell.engine.sizing import context_wanted, pool_pages, step_cost, step_limits
 from kvell.engine.stats import Stats
 from kvell.engine.tiers import borrower, lower_tiers, tier_stats
@@ -57,6 +56,7 @@ class Engine:
     """All methods may be called from any thread."""
 
     def __init__(self, name: str, options: EngineOptions) -> None:
+        options = settle_device(options)
         self.name, self.options = name, options
         self._model = model = load_model(find_model(name))
         self.tokenizer, self.chat_template = Tokenizer(model.folder), ChatTemplate(model.folder)
@@ -67,23 +67,25 @@ class Engine:
         draft_model = find_draft_model(options, name, self.tokenizer)
 
         try:
-            with progress_bar(f"Packing weights ({options.quant})") as progress:
-                backend = CpuBackend(model.program, options.quant, options.threads, options.isa, progress)
+            backend = open_backend(model.program, options)
+            draft_backend = (
+                open_draft_backend(options, draft_model) if draft_model else None
+            )  # before the pool is sized
             page_bytes = backend.layout.page_bytes
-            pages = backend.reserve_pages(pool_pages(options, context, page_bytes, available_memory()))
+            pages = backend.reserve_pages(pool_pages(options, context, page_bytes, backend.free_memory()))
         except MemoryError:
-            raise OptionError("There is not enough memory. Use a smaller model, --quant or --kv-cache.") from None
+            smaller = "model, --quant or --kv-cache" if options.device == "cpu" else "model or --kv-cache"
+            raise OptionError(f"There is not enough memory on {options.device}. Use a smaller {smaller}.") from None
         self.max_model_len = min(context, len(pages) * PAGE_TOKENS)
         if self.max_model_len < context:
             message = "The KV pool (%s) lowers the context from %d to %d tokens. Raise --kv-cache for more."
             logger.warning(message, format_size(pages.nbytes), context, self.max_model_len)
 
-        tiers, limits = lower_tiers(options, name, page_bytes), step_limits(options)
+        tiers, limits = lower_tiers(options, name, page_bytes, pages.nbytes), step_limits(options)
         capacities = {tier.name: tier.capacity for tier in tiers}
         self._facts = {
-            "device": "cpu",
-            "isa": backend.cpu.instruction_set,
-            "threads": backend.cpu.threads,
+            "device": options.device,
+            **backend.facts,
             "max_num_batched_tokens": limits.step_tokens,
             "draft": str(options.draft),
             "page_bytes": page_bytes,
@@ -92,12 +94,12 @@ class Engine:
             "disk_cache": capacities.get("disk", 0),
         }
         self._fingerprint = backend.fingerprint
-        cost = step_cost(backend.cost, options.quant)
+        cost = step_cost(backend.cost, options)
         self._borrower = borrower(options, page_bytes, cost)
         self._cache = PrefixCache(len(pages), PAGE_TOKENS, pages, tiers, peers=self._borrower)
         self._scheduler = Scheduler(self._cache, limits, cost)
         self.stats = Stats(PAGE_TOKENS, len(pages), partial(tier_stats, self._cache, page_bytes))
-        drafter = make_drafter(options, draft_model, backend, self._scheduler)
+        drafter = make_drafter(options, draft_model, draft_backend, backend, self._scheduler)
         speculator = Speculator(drafter, self._scheduler, self.vocab_size) if drafter else None
         self._loop = StepLoop(backend, pages, self._scheduler, speculator, self.stats)
 
@@ -106,10 +108,18 @@ class Engine:
         return not self._loop.stopped
 
     @property
-    def backend(self) -> CpuBackend:
+    def backend(self) -> Backend:
         if self._loop.stopped:
             raise EngineStoppedError(self._loop.stopped)
         return self._loop.backend
+
+    @property
+    def headline(self) -> str:
+        """What runs the model, for people."""
+        facts, options = self._facts, self.options
+        where = "" if options.device == "cpu" else f"{options.device}, {facts['dtype']}, "
+        threads = "" if on_gpu(options) else f", threads {facts['threads']}"
+        return f"{where}quant {options.quant}, {facts['isa']} kernels{threads}"
 
     def describe(self) -> dict[str, Any]:
         shown = ("quant", "max_num_seqs", "max_waiting", "slo_ttft_ms", "slo_tbt_ms", "role")

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 
-from kvell.backends.cpu import CpuBackend
-from kvell.backends.machine import available_memory
+from kvell.backends.base import Backend
+from kvell.engine.devices import open_backend
 from kvell.engine.options import EngineOptions
-from kvell.engine.progress import progress_bar
 from kvell.engine.sizing import USUAL_SHARE, step_cost
 from kvell.errors import ModelError
 from kvell.models import Model, find_model, load_model
@@ -35,14 +35,20 @@ def find_draft_model(options: EngineOptions, target: str, tokenizer: Tokenizer) 
     return model
 
 
+def open_draft_backend(options: EngineOptions, model: Model) -> Backend:
+    return open_backend(model.program, _for_drafts(options), "the draft model")
+
+
 def make_drafter(
-    options: EngineOptions, model: Model | None, target: CpuBackend, scheduler: Scheduler
+    options: EngineOptions, model: Model | None, backend: Backend | None, target: Backend, scheduler: Scheduler
 ) -> Drafter | None:
-    if model is None:
+    if model is None or backend is None:
         return NgramDrafter() if options.draft == "ngram" else None
-    quant = "int8" if options.quant == "none" else options.quant  # a draft's precision changes no answer
-    with progress_bar(f"Packing the draft model ({quant})") as progress:
-        backend = CpuBackend(model.program, quant, options.threads, options.isa, progress)
-    affordable = int(USUAL_SHARE * available_memory()) // backend.layout.page_bytes
-    pages, cost = max(1, min(scheduler.cache.pool.size, affordable)), step_cost(backend.cost, quant)
+    affordable = int(USUAL_SHARE * backend.free_memory()) // backend.layout.page_bytes
+    pages, cost = max(1, min(scheduler.cache.pool.size, affordable)), step_cost(backend.cost, _for_drafts(options))
     return ModelDrafter(backend, pages, model.context_length, cost, target.cost, scheduler.cost)
+
+
+def _for_drafts(options: EngineOptions) -> EngineOptions:
+    """A draft's precision changes no answer."""
+    return replace(options, quant="int8") if (options.device, options.quant) == ("cpu", "none") else options

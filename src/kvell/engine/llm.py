@@ -11,7 +11,7 @@ from dataclasses import fields, replace
 from numbers import Integral
 from typing import Any, Self, cast
 
-from kvell.backends.cpu import CpuBackend
+from kvell.backends.base import Backend
 from kvell.engine.core import Engine, Prompt
 from kvell.engine.options import DEFAULT_MODEL, EngineOptions
 from kvell.engine.outputs import Completion, join
@@ -111,7 +111,7 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _lend_backend(self) -> CpuBackend:
+    def _lend_backend(self) -> Backend:
         """For `kvell.speculative`, which runs these weights over pages of its own. Raises once this is closed."""
         return self._engine.backend
 

@@ -12,7 +12,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from kvell.backends.cpu import CpuBackend
+from kvell.backends.base import Backend, Pages
 from kvell.backends.step import Prediction, Work
 from kvell.cache.keys import Space
 from kvell.cache.loader import Load
@@ -34,8 +34,8 @@ _RETRY_SECONDS = 0.1  # between plans while no request can run, so that a stalle
 class StepLoop:
     def __init__(
         self,
-        backend: CpuBackend,
-        pages: NDArray[np.uint8],
+        backend: Backend,
+        pages: Pages,
         scheduler: Scheduler,
         speculator: Speculator | None,
         stats: Stats,

@@ -16,6 +16,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 Size = int | str  # bytes, or text such as "512MiB"
 
+_DEVICE = re.compile(r"auto|cpu|torch-cpu|cuda(:[0-9]{1,3})?")
+
 
 def parse_size(size: Size, flag: str) -> int:
     """K, M, G and T are powers of 1024 alone or with "iB", and powers of 1000 with "B"."""
@@ -40,16 +42,19 @@ def flag_name(name: str) -> str:
 
 
 def _option(default: object, kind: str, help: str, **limits: object) -> Any:
-    """`kind` is N (a whole number, up to `most`), MS, SIZE, PATH, URL, SECRET, or NAME (one of `choices`, if given)."""
+    """`kind` is N (a whole number, up to `most`), MS, SIZE, PATH, URL, SECRET, DEVICE or NAME (of any `choices`)."""
     return field(default=default, repr=kind != "SECRET", metadata={"kind": kind, "help": help, **limits})
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    quant: str = _option(
-        "int8", "NAME", "int8, int4, or none for the checkpoint's precision.", choices=("int8", "int4", "none")
+    quant: str | None = _option(
+        None,
+        "NAME",
+        "int8, int4, or none for the checkpoint's precision. Default: int8 on the CPU, none on a GPU.",
+        choices=("int8", "int4", "none"),
     )
-    device: str = _option("auto", "NAME", "Where the model runs.", choices=("auto", "cpu"))
+    device: str = _option("auto", "DEVICE", "cpu, cuda, cuda:N or torch-cpu. auto takes a GPU if one can be used.")
     threads: int | None = _option(None, "N", "Compute threads. Default: the cores that we may use.", most=1024)
     isa: str = _option("auto", "NAME", "The build of the CPU kernels, such as avx2 or portable.")
     max_model_len: int | None = _option(None, "N", "Most tokens of prompt plus output. Default: the model's.")
@@ -59,7 +64,9 @@ class EngineOptions:
     slo_ttft_ms: float | None = _option(None, "MS", "Default target for a request's first token.")
     slo_tbt_ms: float = _option(250, "MS", "Default target for the longest pause in a stream.")
     kv_cache: Size | None = _option(None, "SIZE", "Size of the KV pool. Default: from free memory.")
-    host_cache: Size = _option("0", "SIZE", "Size of the cache in host memory; 0 turns it off.")
+    host_cache: Size | None = _option(
+        None, "SIZE", "Size of the cache in host memory; 0 turns it off. Default: 0, or from free memory for a GPU."
+    )
     disk_cache: Size = _option("8GiB", "SIZE", "Size of the cache on disk; 0 turns it off.")
     disk_write_budget: Size = _option("64GiB", "SIZE", "Most that the disk cache writes in a day.")
     cache_dir: str | PathLike[str] | None = _option(
@@ -89,6 +96,8 @@ class EngineOptions:
                 raise OptionError(f"{flag} must be a name or a path, not {value!r}.")
             if about["kind"] == "SECRET" and not (isinstance(value, str) and value and value.isprintable()):
                 raise OptionError(f"{flag} must be printable text, and not empty.")
+            if about["kind"] == "DEVICE" and not (isinstance(value, str) and _DEVICE.fullmatch(value)):
+                raise OptionError(f"{flag} must be one of auto, cpu, cuda, cuda:N, torch-cpu, not {value!r}.")
             if "choices" in about and value not in about["choices"]:
                 raise OptionError(f"{flag} must be one of {', '.join(about['choices'])}, not {value!r}.")
 

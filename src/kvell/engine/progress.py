@@ -6,12 +6,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from kvell.backends.base import unwatched
+
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
     """Yields a function that takes (done, total)."""
     if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda done, total: None
+        yield unwatched
         return
     from rich.console import Console  # slow to import, and a service never needs it
     from rich.progress import Progress

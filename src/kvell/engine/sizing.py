@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from kvell.backends.step import PAGE_TOKENS, Cost
+from kvell.engine.devices import on_gpu
 from kvell.engine.options import EngineOptions, format_size, parse_size
 from kvell.errors import OptionError
 from kvell.scheduler.budget import Limits
 from kvell.scheduler.cost import StepCost
 
-USUAL_SHARE, LARGEST_SHARE = 0.25, 0.8  # of free memory: by default, and when one full context needs more
-STEP_TOKENS = 512  # a longer step reads a prompt no faster, and keeps a new request waiting
+USUAL_SHARE, LARGEST_SHARE = 0.25, 0.8  # of free memory; the largest is for a GPU, or for one full context
+_CPU_STEP_TOKENS = 512  # a longer step reads a prompt no faster, and keeps a new request waiting
+_GPU_STEP_TOKENS = 2048
 _FLOAT_WEIGHT = 3  # attention is float arithmetic, which takes about this many times as long as int8
 
 
 def step_limits(options: EngineOptions) -> Limits:
-    return Limits(options.max_num_seqs, options.max_num_batched_tokens or max(STEP_TOKENS, 2 * options.max_num_seqs))
+    usual = max(_GPU_STEP_TOKENS if on_gpu(options) else _CPU_STEP_TOKENS, 2 * options.max_num_seqs)
+    return Limits(options.max_num_seqs, options.max_num_batched_tokens or usual)
 
 
-def step_cost(cost: Cost, quant: str) -> StepCost:
-    key_operations = cost.key_operations * (1 if quant == "none" else _FLOAT_WEIGHT)
+def step_cost(cost: Cost, options: EngineOptions) -> StepCost:
+    key_operations = cost.key_operations * (1 if options.quant == "none" else _FLOAT_WEIGHT)
     return StepCost(key_operations / cost.body_operations, cost.head_operations / cost.body_operations)
 
 
@@ -32,9 +35,17 @@ def pool_pages(options: EngineOptions, context: int, page_bytes: int, free_memor
     """At least one page, and a whole context if --max-model-len was given."""
     context_bytes = -(-context // PAGE_TOKENS) * page_bytes
     if options.kv_cache is None:
-        size = int(min(max(USUAL_SHARE * free_memory, context_bytes), LARGEST_SHARE * free_memory))
+        share = LARGEST_SHARE if on_gpu(options) else USUAL_SHARE
+        size = int(min(max(share * free_memory, context_bytes), LARGEST_SHARE * free_memory))
     else:
         size = parse_size(options.kv_cache, "--kv-cache")
+        if on_gpu(options) and size > free_memory:  # else a later step would run out, and stop every request
+            raise OptionError(
+                f"--kv-cache {format_size(size)} does not fit: {options.device} has room for "
+                f"{format_size(free_memory)} beside the model. Lower it."
+            )
+    if size < page_bytes and options.kv_cache is None:
+        raise MemoryError
     if size < page_bytes:
         page = format_size(page_bytes)
         raise OptionError(f"A KV pool of {format_size(size)} does not hold one page of {page}. Raise --kv-cache.")
@@ -44,3 +55,11 @@ def pool_pages(options: EngineOptions, context: int, page_bytes: int, free_memor
             f"{format_size(size)}. Raise --kv-cache or lower --max-model-len."
         )
     return size // page_bytes
+
+
+def host_bytes(options: EngineOptions, pool_bytes: int, free_host_memory: int) -> int:
+    """The host tier holds the pool's pages too, so by default there is one only if it can be the larger."""
+    if options.host_cache is not None:
+        return parse_size(options.host_cache, "--host-cache")
+    affordable = int(USUAL_SHARE * free_host_memory)
+    return affordable if on_gpu(options) and affordable > pool_bytes else 0

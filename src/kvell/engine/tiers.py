@@ -7,6 +7,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kvell.backends.machine import available_memory
 from kvell.backends.step import PAGE_TOKENS
 from kvell.cache.disk.folder import Folder
 from kvell.cache.disk.store import DiskTier
@@ -14,6 +15,7 @@ from kvell.cache.host import HostTier
 from kvell.cache.prefix import PrefixCache
 from kvell.cache.tier import Tier
 from kvell.engine.options import EngineOptions, format_size, parse_size
+from kvell.engine.sizing import host_bytes
 from kvell.engine.stats import TierStats
 from kvell.errors import OptionError
 from kvell.scheduler.cost import StepCost
@@ -24,14 +26,18 @@ if TYPE_CHECKING:
 logger = logging.getLogger("kvell")
 
 
-def lower_tiers(options: EngineOptions, model: str, page_bytes: int) -> list[Tier]:
+def lower_tiers(options: EngineOptions, model: str, page_bytes: int, pool_bytes: int) -> list[Tier]:
     """Fastest first."""
     tiers: list[Tier] = []
-    if host := _capacity(options.host_cache, "--host-cache", page_bytes):
+    if host := _capacity(host_bytes(options, pool_bytes, available_memory()), "--host-cache", page_bytes):
         tiers.append(HostTier(host, page_bytes))
     if disk := _capacity(options.disk_cache, "--disk-cache", page_bytes):
         budget = parse_size(options.disk_write_budget, "--disk-write-budget")
-        about = {"model": str(Path(model).absolute()) if Path(model).is_dir() else model, "quant": options.quant}
+        about = {
+            "model": str(Path(model).absolute()) if Path(model).is_dir() else model,
+            "quant": str(options.quant),
+            "device": options.device.partition(":")[0],
+        }
         tiers.append(DiskTier(Folder(options.cache_dir), disk, budget, page_bytes, about))
     return tiers
 
@@ -56,5 +62,6 @@ def tier_stats(cache: PrefixCache, page_bytes: int) -> list[TierStats]:
 def _capacity(size: int | str, flag: str, page_bytes: int) -> int:
     capacity = parse_size(size, flag)
     if 0 < capacity < page_bytes:
-        raise OptionError(f"{flag} {size} does not hold one page of {format_size(page_bytes)}. Raise it, or give 0.")
+        page = format_size(page_bytes)
+        raise OptionError(f"{flag} {format_size(capacity)} does not hold one page of {page}. Raise it, or give 0.")
     return capacity

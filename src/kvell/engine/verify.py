@@ -7,6 +7,7 @@ import random
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,6 +16,7 @@ from kvell import _native
 from kvell.backends.step import PAGE_TOKENS
 from kvell.cache.disk.folder import Folder
 from kvell.engine.core import Engine
+from kvell.engine.devices import on_gpu
 from kvell.engine.options import EngineOptions
 from kvell.engine.outputs import Completion, TokenLogprob, join
 from kvell.engine.streams import Stream
@@ -33,6 +35,8 @@ class Verdict:
     path: str
     compared: int  # tokens, each with its logprob and those of the likeliest tokens
     different: int
+    other_tokens: int  # of those, how many are not even the same token
+    largest_gap: float  # between logprobs, as long as a request's tokens were the same
     exercised: bool = True  # False if the path was not taken, so that equality proves nothing
 
     @property
@@ -41,7 +45,7 @@ class Verdict:
 
 
 def verify(model: str, options: EngineOptions) -> Iterator[Verdict]:
-    """Each path is compared with running the requests one at a time, from an empty cache."""
+    """Each path is compared with running the requests one at a time, from an empty cache. `options` are settled."""
 
     def start(**changes: Any) -> closing[Engine]:
         return closing(
@@ -83,16 +87,19 @@ def verify(model: str, options: EngineOptions) -> Iterator[Verdict]:
             path = f"speculation: {'n-grams' if draft == 'ngram' else 'draft model'}"
             yield trial.compare(path, trial.run_alone(engine, "draft"), engine.stats.accepted_draft_tokens > 0)
 
-    variants: dict[str, dict[str, Any]] = {"prompts in chunks of 37": {"max_num_batched_tokens": 37}}
-    threads = 1 if facts["threads"] > 1 else 3
-    variants[f"threads: {threads} instead of {facts['threads']}"] = {"threads": threads}
-    fused = _native.Cpu(facts["isa"], 1).fused
-    for isa in _native.instruction_sets():
-        if isa != facts["isa"] and _native.Cpu(isa, 1).fused == fused:
-            variants[f"kernels: {isa} instead of {facts['isa']}"] = {"isa": isa}
-    for path, changes in variants.items():
+    for path, changes in _variants(options, facts):
         with start(**changes) as engine:
             yield trial.compare(path, trial.run(engine, "variant"))
+
+
+def _variants(options: EngineOptions, facts: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    yield "prompts in chunks of 37", {"max_num_batched_tokens": 37}
+    if not on_gpu(options):
+        threads = 1 if facts["threads"] > 1 else 3
+        yield f"threads: {threads} instead of {facts['threads']}", {"threads": threads}
+    for isa in _native.instruction_sets() if options.device == "cpu" else ():
+        if isa != facts["isa"] and _native.Cpu(isa, 1).fused == _native.Cpu(facts["isa"], 1).fused:
+            yield f"kernels: {isa} instead of {facts['isa']}", {"isa": isa}
 
 
 class _Trial:
@@ -124,8 +131,12 @@ class _Trial:
         return self._judge("output scored as a prompt", scores, True)
 
     def _judge(self, path: str, results: list[list[TokenLogprob]], exercised: bool) -> Verdict:
-        pairs = [pair for both in zip(results, self._wanted, strict=True) for pair in zip(*both, strict=True)]
-        return Verdict(path, len(pairs), sum(got != wanted for got, wanted in pairs), exercised)
+        requests = [list(zip(*both, strict=True)) for both in zip(results, self._wanted, strict=True)]
+        pairs = [pair for request in requests for pair in request]
+        agreed = [pair for request in requests for pair in takewhile(_same_token, request)]
+        gap = max((abs(got.logprob - wanted.logprob) for got, wanted in agreed), default=0.0)
+        different, others = sum(got != wanted for got, wanted in pairs), sum(not _same_token(pair) for pair in pairs)
+        return Verdict(path, len(pairs), different, others, gap, exercised)
 
     def _submit(self, engine: Engine, i: int, salt: str) -> Stream:
         params = SamplingParams(
@@ -140,6 +151,10 @@ class _Trial:
             cache_salt=salt,
         )
         return Stream(engine, [self._prompts[i]], params)
+
+
+def _same_token(pair: tuple[TokenLogprob, TokenLogprob]) -> bool:
+    return pair[0].token_id == pair[1].token_id
 
 
 def _damage_pages(folder: Folder) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kvell.backends.cpu import CpuBackend
+from kvell.backends.base import Backend
 from kvell.backends.step import PAGE_TOKENS, Cost, Work
 from kvell.cache.chain import Chain
 from kvell.cache.keys import Space
@@ -51,7 +51,7 @@ class ModelDrafter:
     """It has its own pool and prefix cache. A request that does not fit them goes without drafts."""
 
     def __init__(
-        self, backend: CpuBackend, pages: int, context: int, cost: StepCost, target: Cost, target_cost: StepCost
+        self, backend: Backend, pages: int, context: int, cost: StepCost, target: Cost, target_cost: StepCost
     ) -> None:
         self._backend, self._context, self._cost, self._target_cost = backend, context, cost, target_cost
         self._pages, self._cache = backend.reserve_pages(pages), PrefixCache(pages, PAGE_TOKENS)

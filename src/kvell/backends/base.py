@@ -1,0 +1,67 @@
+"""What the engine needs from a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvell.backends.program import Floats
+from kvell.backends.step import Cost, PageLayout, Prediction, Work
+
+Progress = Callable[[int, int], None]  # (done, total)
+
+
+def unwatched(done: int, total: int) -> None:
+    """The `Progress` that shows nothing."""
+
+
+class Limits(NamedTuple):
+    """What a device can do per second. A multiply-add counts as two operations."""
+
+    bytes: float
+    integer_operations: float  # 0 if the back end uses none
+    float_operations: float
+
+
+class Pages(Protocol):
+    """A KV pool, whose pages the cache reads and writes as bytes. An array [pages, page_bytes] is one."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, page: int, /) -> NDArray[np.uint8]: ...
+
+    def __setitem__(self, page: int, data: NDArray[np.uint8], /) -> None: ...
+
+
+class Backend(Protocol):
+    layout: PageLayout
+    vocab_size: int
+    fingerprint: str  # differs between any two back ends whose pages must not mix
+    cost: Cost
+
+    @property
+    def facts(self) -> Mapping[str, object]:
+        """`isa`, `threads`, and the `dtype` of activations."""
+
+    def free_memory(self) -> int:
+        """Bytes that pools could take."""
+
+    def reserve_pages(self, count: int) -> Pages:
+        """Raises `MemoryError` if they do not fit."""
+
+    def step(self, batch: Sequence[Work], pool: Pages, logits: Floats | None = None) -> list[list[Prediction]]:
+        """Writes each span's KV to its pages, and returns its predictions. `logits` is [predictions, vocabulary].
+
+        Calls from several threads take turns.
+        """
+
+    def op_seconds(self) -> dict[str, float]:
+        """The time that steps have taken so far, by op."""
+
+    def measure_limits(self) -> Limits: ...

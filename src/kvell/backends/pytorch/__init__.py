@@ -1,0 +1,1 @@
+"""Runs a program in PyTorch: on a GPU with Triton kernels, or on the CPU with plain ones."""

@@ -1,0 +1,96 @@
+"""The PyTorch back end. Logits never leave the device: a step sends it indexes, and gets tokens and logprobs back."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from kvell.backends.base import Limits, Pages, Progress, unwatched
+from kvell.backends.program import Floats, Program
+from kvell.backends.pytorch.batch import Staging
+from kvell.backends.pytorch.decoder import Decoder
+from kvell.backends.pytorch.device import Device
+from kvell.backends.pytorch.pool import DevicePages
+from kvell.backends.pytorch.sampler import Row, predict
+from kvell.backends.pytorch.weights import Loader
+from kvell.backends.step import PAGE_TOKENS, Cost, PageLayout, Prediction, Sampling, Work
+from kvell.errors import ModelError
+from kvell.kernels.tiles import SHORT_SPAN
+
+_LOGIT_ROWS = 64  # a scored prompt needs logits for every row; take them this many at a time
+
+
+class TorchBackend:
+    def __init__(self, program: Program, device: Device, progress: Progress = unwatched) -> None:
+        if program.head_dim > device.largest_head:
+            raise ModelError(
+                f"This model's heads have {program.head_dim} channels, and the GPU kernels take up to "
+                f"{device.largest_head}. Use --device cpu."
+            )
+        self._device = device
+        self.layout = PageLayout(program.layers, program.kv_heads, program.head_dim)
+        self.vocab_size = program.vocab_size
+        self._lock, self._seconds = threading.Lock(), 0.0
+        with device.in_use():
+            loader = Loader(program, device)
+            self._decoder = Decoder(program, loader.load(progress), device.kernels)
+            self._staging = Staging(program, device)
+        self.fingerprint = loader.fingerprint.hexdigest()
+        self.cost = Cost.of(program, loader.weight_bytes, self.layout)
+        self.facts = {"isa": device.kernel_name, "threads": device.threads, "dtype": loader.dtype_name}
+        self._warm_up()
+
+    def free_memory(self) -> int:
+        return self._device.free_memory()
+
+    def reserve_pages(self, count: int) -> DevicePages:
+        with self._device.in_use():
+            return DevicePages(count, self.layout, self._device)
+
+    def step(self, batch: Sequence[Work], pool: Pages, logits: Floats | None = None) -> list[list[Prediction]]:
+        assert isinstance(pool, DevicePages)
+        with self._lock, self._device.in_use():
+            started, rows = time.perf_counter(), _output_rows(batch)
+            hidden = self._decoder.run(self._staging.stage(batch, len(pool)), pool)
+            predictions: list[Prediction] = []
+            for first in range(0, len(rows), _LOGIT_ROWS):
+                some = rows[first : first + _LOGIT_ROWS]
+                scores = self._decoder.logits(hidden[self._device.upload(np.array([row.place for row in some]))])
+                if logits is not None:
+                    torch.from_numpy(logits[first : first + len(some)]).copy_(scores)
+                predictions += predict(scores, some, self._device)
+            self._device.wait()  # the new pages may be copied on another stream as soon as we return
+            self._seconds += time.perf_counter() - started
+        each = iter(predictions)
+        return [[next(each) for _ in range(work.outputs)] for work in batch]
+
+    def op_seconds(self) -> dict[str, float]:
+        """Timing single ops would make the host wait for each."""
+        return {"PyTorch": self._seconds}
+
+    def measure_limits(self) -> Limits:
+        with self._lock, self._device.in_use():
+            return self._device.measure_limits(self._decoder.dtype)
+
+    def _warm_up(self) -> None:
+        """A long span and a short one, so that no request waits for a kernel to compile."""
+        tokens, long = np.zeros(SHORT_SPAN + 2, np.int32), SHORT_SPAN + 1
+        assert len(tokens) <= PAGE_TOKENS
+        pool, pages = self.reserve_pages(1), np.zeros(1, np.int32)
+        sampling = Sampling(prompt_tokens=long, temperature=1.0, top_p=0.9, logprobs=1)
+        self.step([Work(tokens, pages, 0, long, 1, sampling)], pool)
+        self.step([Work(tokens, pages, long, 1, 1, sampling)], pool)
+
+
+def _output_rows(batch: Sequence[Work]) -> list[Row]:
+    rows, end = [], 0
+    for work in batch:
+        end += work.length
+        for back in range(work.outputs, 0, -1):  # how far from the span's end
+            mask = work.masks[-back] if work.masks is not None and back <= len(work.masks) else None
+            rows.append(Row(end - back, work.tokens, work.start + work.length - back + 1, work.sampling, mask))
+    return rows

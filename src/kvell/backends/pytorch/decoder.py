@@ -1,0 +1,80 @@
+"""Replays a program's ops. With the Triton kernels, nothing here waits for the device or asks it for a size."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding, linear, rms_norm, silu
+
+from kvell.backends.program import Program
+from kvell.backends.pytorch.batch import Batch
+from kvell.backends.pytorch.device import Kernels
+from kvell.backends.pytorch.pool import DevicePages
+from kvell.backends.pytorch.weights import Attention, Experts, GatedMlp, Linear, Norm, Weights
+from kvell.kernels.routing import choose_experts
+
+
+class Decoder:
+    """The residual stream, norms, angles and logits are float32, whatever the matrices are."""
+
+    def __init__(self, program: Program, weights: Weights, kernels: Kernels) -> None:
+        self._program, self._weights, self._kernels = program, weights, kernels
+        self.dtype = weights.embedding.dtype
+
+    def run(self, batch: Batch, pool: DevicePages) -> Tensor:
+        """Stores the batch's KV, and returns its last hidden states [tokens, hidden]."""
+        program, weights = self._program, self._weights
+        angles = batch.positions[:, None, None] * weights.frequencies
+        turns = _scaled(angles.cos(), program.rope.gain), _scaled(angles.sin(), program.rope.gain)
+        x = _scaled(embedding(batch.tokens, weights.embedding).float(), program.embedding_gain)
+        layers = iter(pool.layers)
+        for block in weights.blocks:
+            normed = _norm(x, block.norm)
+            if isinstance(block, Attention):
+                x += _norm(self._attention(block, normed, batch, turns, *next(layers)), block.after)
+            elif isinstance(block, GatedMlp):
+                gate, up = _project(normed, block.gate_up).chunk(2, dim=1)
+                x += _norm(_project(silu(gate) * up, block.down), block.after)
+            else:
+                x += self._experts(block, normed)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        head = self._weights.head
+        x = _scaled(_norm(hidden, self._weights.norm), head.gain).to(self.dtype)
+        # Rounded to bfloat16, a logit near 20 would be off by up to 0.06.
+        wide = self.dtype == torch.float32
+        logits = torch.mm(x, head.weight.T) if wide else torch.mm(x, head.weight.T, out_dtype=torch.float32)
+        return logits if head.bias is None else logits + head.bias
+
+    def _attention(
+        self, block: Attention, x: Tensor, batch: Batch, turns: tuple[Tensor, Tensor], keys: Tensor, values: Tensor
+    ) -> Tensor:
+        program, kernels = self._program, self._kernels
+        heads = _project(x, block.query_key_value).unflatten(1, (-1, program.head_dim))
+        query, key, value = heads.split([program.heads, program.kv_heads, program.kv_heads], dim=1)
+        for part, norm in ((query, block.query_norm), (key, block.key_norm)):
+            if norm:
+                part.copy_(_norm(part, norm))
+        kernels.rotate(heads[:, : program.heads + program.kv_heads], *turns, program.rope.interleaved)
+        # New K and V go to the pool first and are read back rounded, so a cached and a fresh token look alike.
+        kernels.store(key, batch.slots, keys)
+        kernels.store(value, batch.slots, values)
+        attended = kernels.attend(query, keys, values, batch.attention, program.attention_scale, True, block.window)
+        return _project(attended.flatten(1), block.output)
+
+    def _experts(self, block: Experts, x: Tensor) -> Tensor:
+        weights, ids = choose_experts(_project(x, block.router), block.chosen, block.renormalize)
+        return self._kernels.mix_experts(x.to(self.dtype), block.gate_up, block.down, _scaled(weights, block.gain), ids)
+
+
+def _norm(x: Tensor, norm: Norm | None) -> Tensor:
+    return x if norm is None else rms_norm(x.float(), norm.weight.shape, norm.weight, norm.eps)
+
+
+def _project(x: Tensor, matrix: Linear) -> Tensor:
+    return linear(_scaled(x, matrix.gain).to(matrix.weight.dtype), matrix.weight, matrix.bias)
+
+
+def _scaled(x: Tensor, gain: float) -> Tensor:
+    return x if gain == 1 else x * gain

@@ -1,0 +1,169 @@
+"""All that differs between a GPU and the CPU, so that the rest of the back end is the same code on both."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvell.backends.base import Limits
+from kvell.backends.machine import available_memory, usable_cores
+from kvell.errors import OptionError
+from kvell.kernels import plain
+from kvell.kernels.tiles import AttentionPlan
+
+_LEAST_CAPABILITY = (8, 0)  # Triton's own limit, and the first with bfloat16
+_WORKING_BYTES = 1 << 30  # of a GPU's memory stay out of every pool, for activations and sampling
+
+
+class Kernels(Protocol):
+    """A module: `kernels.cuda` or `kernels.plain`."""
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None: ...
+
+    def store(self, source: Tensor, slots: Tensor, pages: Tensor) -> None: ...
+
+    def attend(
+        self, query: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan, scale: float, causal: bool, window: int
+    ) -> Tensor: ...
+
+    def mix_experts(self, x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor) -> Tensor: ...
+
+
+class Device:
+    """The CPU, in float32."""
+
+    kernels: Kernels = plain
+    kernel_name = "pytorch"
+    largest_head: float = math.inf
+    pins = False  # whether host memory is pinned for copies
+    _probe_bytes, _probe_side = 1 << 29, 1024  # well beyond the caches; a matrix that reaches full speed
+
+    def __init__(self, threads: int | None) -> None:
+        self.place = torch.device("cpu")
+        self.threads = threads or usable_cores()
+
+    def dtype_for(self, stored: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Makes this the calling thread's device. Running out of memory raises `MemoryError`."""
+        earlier = torch.get_num_threads()
+        torch.set_num_threads(self.threads)
+        try:
+            yield
+        except RuntimeError as error:
+            if "can't allocate memory" in str(error):  # PyTorch has no class for it
+                raise MemoryError from error
+            raise
+        finally:
+            torch.set_num_threads(earlier)
+
+    @contextmanager
+    def copying(self) -> Iterator[None]:
+        """Within it, a copy neither waits for a step nor delays one."""
+        yield
+
+    def wait(self) -> None:
+        """Until what the calling thread has started on the device is done."""
+
+    def free_memory(self) -> int:
+        return available_memory()
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).to(self.place, non_blocking=True)
+
+    def host_buffer(self, size: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(size, dtype=dtype, device="cpu", pin_memory=self.pins)
+
+    def measure_limits(self, dtype: torch.dtype) -> Limits:
+        data = torch.ones(self._probe_bytes // 4, dtype=torch.float32, device=self.place)
+        matrix = torch.randn(self._probe_side, self._probe_side, dtype=dtype, device=self.place)
+        operations = 2 * self._probe_side**3 / self._best_seconds(lambda: matrix @ matrix)
+        return Limits(data.nbytes / self._best_seconds(data.sum), 0, operations)
+
+    def _best_seconds(self, work: Callable[[], object]) -> float:
+        times = []
+        for _ in range(5):
+            self.wait()
+            started = time.perf_counter()
+            work()
+            self.wait()
+            times.append(time.perf_counter() - started)
+        return min(times)
+
+
+class Gpu(Device):
+    """An NVIDIA GPU, in 16 bits."""
+
+    kernel_name = "triton"
+    pins = True
+    _probe_bytes, _probe_side = 1 << 30, 8192
+
+    def __init__(self, index: int, threads: int | None) -> None:
+        from kvell.kernels import cuda
+
+        super().__init__(threads)
+        self.place = torch.device("cuda", index)
+        self.kernels, self.largest_head = cuda, cuda.LARGEST_HEAD
+        self._copies = torch.cuda.Stream(self.place)
+
+    def dtype_for(self, stored: torch.dtype) -> torch.dtype:
+        return torch.float16 if stored == torch.float16 else torch.bfloat16
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        try:
+            with torch.cuda.device(self.place):
+                yield
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(f"{self.place} is out of memory; lower --kv-cache") from error
+
+    @contextmanager
+    def copying(self) -> Iterator[None]:
+        with self.in_use(), torch.cuda.stream(self._copies):  # a stream alone would open a context on the first GPU
+            yield
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self.place).synchronize()
+
+    def free_memory(self) -> int:
+        with self.in_use():
+            torch.cuda.empty_cache()  # what an earlier engine, or the loading of this one, has left with PyTorch
+            return max(0, torch.cuda.mem_get_info(self.place)[0] - _WORKING_BYTES)
+
+
+def check_gpu(index: int) -> None:
+    """Raises `OptionError` unless the kernels can run on it."""
+    if torch.version.cuda is None:
+        raise OptionError(
+            f"--device cuda needs a CUDA build of PyTorch, not {torch.__version__}. Uninstall torch and run "
+            'pip install ".[gpu]" in Kvell\'s folder, or use --device cpu.'
+        )
+    if not torch.cuda.is_available():
+        raise OptionError(
+            f"PyTorch finds no NVIDIA GPU. Check that nvidia-smi shows one with CUDA {torch.version.cuda} or later "
+            "and that CUDA_VISIBLE_DEVICES does not hide it, or use --device cpu."
+        )
+    if index >= (count := torch.cuda.device_count()):
+        raise OptionError(f"There is no cuda:{index}; the last GPU here is cuda:{count - 1}. Choose another --device.")
+    if (capability := torch.cuda.get_device_capability(index)) < _LEAST_CAPABILITY:
+        raise OptionError(
+            f"cuda:{index} has compute capability {capability[0]}.{capability[1]}, and the kernels need 8.0 (Ampere) "
+            "or later. Use --device cpu."
+        )
+
+
+def to_tensor(array: NDArray[Any]) -> Tensor:
+    """A copy, since PyTorch cannot view read-only memory. As in a `Weight`, uint16 stands for bfloat16."""
+    if array.dtype == np.uint16:
+        return torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16)
+    return torch.from_numpy(array.copy())

@@ -1,0 +1,82 @@
+"""The KV pool in a device's memory, and the pinned host memory through which its pages come and go."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvell.backends.pytorch.device import Device
+from kvell.backends.step import PAGE_TOKENS, PageLayout
+
+_SLAB_BYTES = 64 << 20
+_LEAST_SLAB_PAGES = 8
+
+
+class DevicePages:
+    """A copy in or out has ended when its call returns. It runs on a stream of its own, beside any step."""
+
+    def __init__(self, count: int, layout: PageLayout, device: Device) -> None:
+        self._device, self._host = device, _HostPages(layout.page_bytes, device)
+        self._bytes = torch.empty(count, layout.page_bytes, dtype=torch.uint8, device=device.place)
+        self.nbytes = self._bytes.nbytes
+        # The order is that of the CPU back end: for each layer and KV head, V [tokens][dim], then K [dim][tokens].
+        halves = self._bytes.view(torch.float16).view(count, layout.layers, layout.kv_heads, 2, -1)
+        keys = halves[..., 1, :].unflatten(-1, (-1, PAGE_TOKENS)).permute(1, 0, 4, 2, 3)
+        values = halves[..., 0, :].unflatten(-1, (PAGE_TOKENS, -1)).permute(1, 0, 3, 2, 4)
+        self.layers = list(zip(keys, values, strict=True))  # each [pages, PAGE_TOKENS, kv_heads, head_dim]
+        device.wait()  # PyTorch may have handed us memory that queued work still uses, which copies would not wait for
+
+    def __len__(self) -> int:
+        return len(self._bytes)
+
+    def __getitem__(self, page: int, /) -> NDArray[np.uint8]:
+        """A copy in pinned memory, which the host tier keeps as it is."""
+        data = self._host.take()
+        with self._device.copying():
+            torch.from_numpy(data).copy_(self._bytes[page])
+        return data
+
+    def __setitem__(self, page: int, data: NDArray[np.uint8], /) -> None:
+        if not self._host.owns(data):  # from disk or a peer
+            data, source = self._host.take(), data
+            data[...] = source
+        with self._device.copying():
+            self._bytes[page].copy_(torch.from_numpy(data))
+
+
+class _HostPages:
+    """Pages cut from slabs, since pinning is slow and PyTorch rounds each pinned buffer up to a power of two.
+
+    A page is used again once nothing refers to its array, so whoever still reads it needs no lock.
+    """
+
+    def __init__(self, page_bytes: int, device: Device) -> None:
+        self._page_bytes, self._device = page_bytes, device
+        self._slab_bytes = max(_SLAB_BYTES, 1 << (_LEAST_SLAB_PAGES * page_bytes - 1).bit_length())
+        self._lock = threading.Lock()  # finalisers do without it: they may run anywhere, and only append
+        self._free: list[Tensor] = []
+        self._rest = torch.empty(0, dtype=torch.uint8, device="cpu")  # of the newest slab
+        self._lent: weakref.WeakValueDictionary[int, NDArray[np.uint8]] = weakref.WeakValueDictionary()
+
+    def take(self) -> NDArray[np.uint8]:
+        with self._lock:
+            memory = self._free.pop() if self._free else self._cut()
+            data = memory.numpy()
+            self._lent[id(data)] = data
+        weakref.finalize(data, self._free.append, memory).atexit = False
+        return data
+
+    def owns(self, data: NDArray[np.uint8]) -> bool:
+        return id(data) in self._lent
+
+    def _cut(self) -> Tensor:
+        if len(self._rest) < self._page_bytes:
+            with self._device.in_use():
+                self._rest = self._device.host_buffer(self._slab_bytes, torch.uint8)
+        memory, self._rest = self._rest[: self._page_bytes], self._rest[self._page_bytes :]
+        return memory

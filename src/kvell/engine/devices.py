@@ -1,0 +1,76 @@
+"""The back end that --device names. PyTorch is imported only if it may be used."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+from kvell.backends.base import Backend
+from kvell.backends.cpu import CpuBackend
+from kvell.backends.program import Program
+from kvell.engine.options import EngineOptions
+from kvell.engine.progress import progress_bar
+from kvell.errors import OptionError
+
+_GPU_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # Linux, and Windows' subsystem for it
+
+
+def settle_device(options: EngineOptions) -> EngineOptions:
+    """With a device that works here (cpu, torch-cpu or cuda:N), and a quantisation that it can run."""
+    device = options.device
+    native_only = f"--quant {options.quant}" if options.quant not in (None, "none") else None
+    native_only = native_only or (f"--isa {options.isa}" if options.isa != "auto" else None)
+    if device == "auto":
+        if not native_only and any(driver.exists() for driver in _GPU_DRIVERS):
+            with suppress(OptionError):
+                return settle_device(replace(options, device="cuda"))
+        device = "cpu"
+    if device == "cpu":
+        return replace(options, device=device, quant=options.quant or "int8")
+    if native_only:
+        raise OptionError(f"{native_only} works only with --device cpu. Leave it out for --device {device}.")
+    if device == "torch-cpu":
+        _require(device, "torch", "pip install torch")
+    else:
+        for package in ("torch", "triton"):
+            _require(device, package, 'pip install ".[gpu]" in Kvell\'s folder')
+        from kvell.backends.pytorch.device import check_gpu
+
+        check_gpu(index := _gpu_index(device))
+        device = f"cuda:{index}"
+    return replace(options, device=device, quant="none")
+
+
+def on_gpu(options: EngineOptions) -> bool:
+    return options.device.startswith("cuda")
+
+
+def open_backend(program: Program, options: EngineOptions, what: str = "weights") -> Backend:
+    """`options` are settled."""
+    assert options.quant
+    if options.device == "cpu":
+        with progress_bar(f"Packing {what} ({options.quant})") as progress:
+            return CpuBackend(program, options.quant, options.threads, options.isa, progress)
+    from kvell.backends.pytorch.backend import TorchBackend
+    from kvell.backends.pytorch.device import Device, Gpu
+
+    device = Gpu(_gpu_index(options.device), options.threads) if on_gpu(options) else Device(options.threads)
+    with progress_bar(f"Loading {what} ({options.device})") as progress:
+        return TorchBackend(program, device, progress)
+
+
+def _gpu_index(device: str) -> int:
+    return int(device.partition(":")[2] or 0)
+
+
+def _require(device: str, package: str, remedy: str) -> None:
+    try:
+        import_module(package)
+    except (ImportError, OSError) as error:
+        missing = isinstance(error, ModuleNotFoundError) and error.name == package
+        cause = "is not installed" if missing else f"cannot be imported ({' '.join(str(error).split())})"
+        raise OptionError(
+            f"--device {device} needs {package}, which {cause}. Run {remedy}, or use --device cpu."
+        ) from None

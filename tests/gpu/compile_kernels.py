@@ -1,0 +1,60 @@
+"""Compiles the kernels for one architecture, with the arguments that the engine and the ops really give them.
+
+    TRITON_INTERPRET=0 python -m tests.gpu.compile_kernels 90 MODEL
+
+It prints a line of JSON for each. Nothing runs, so the pretend GPU's results are garbage.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from kvell import ops
+from kvell.backends.pytorch.backend import TorchBackend
+from kvell.backends.pytorch.device import Gpu
+from kvell.backends.step import Sampling, Work
+from kvell.models import load_model
+from tests.gpu.test_ops import on, send
+from tests.ops.cases import OPS, packed_case, valid_arguments
+from tests.ops.test_moe import experts
+from tests.support.cuda import pretend_cuda
+
+
+def main(architecture, model):
+    target, seen, run = GPUTarget("cuda", architecture, 32), set(), JITFunction.run
+    driver = {"get_current_target": lambda: target, "get_current_device": lambda: 0, "get_current_stream": lambda _: 0}
+    triton.runtime.driver.set_active(SimpleNamespace(**driver))
+
+    def report(self, *args, **kwargs):
+        if (kernel := run(self, *args, **kwargs)).hash not in seen:
+            seen.add(kernel.hash)
+            facts = {"shared": kernel.metadata.shared, "cubin": len(kernel.asm["cubin"]), "ptx": kernel.asm["ptx"]}
+            print(json.dumps({"phase": phase, "name": kernel.name, **facts}))
+
+    JITFunction.run = report
+    with pretend_cuda(interpreted=False):
+        phase = "warm-up"
+        backend = TorchBackend(load_model(model).program, Gpu(0, 1))
+
+        phase = "serving"
+        pool, pages = backend.reserve_pages(40), np.arange(40, dtype=np.int32)
+        for spans in ([(0, 1)], [(0, 512)], [(900, 1)] * 3, [(64, 1)] * 64, [(7, 16), (31, 2)], [(5, 1), (0, 65)]):
+            backend.step([Work(np.zeros(999, np.int32), pages, *span, 0, Sampling(0)) for span in spans], pool)
+
+        phase, random = "ops", np.random.default_rng(0)
+        for op in OPS:
+            getattr(ops, op)(**on("cuda:0", valid_arguments(op, ml_dtypes.bfloat16)))
+        # These need the most shared memory.
+        for head_dim in (128, 256):
+            ops.varlen_attention(**on("cuda:0", packed_case(random, [(20, 20)], head_dim=head_dim)))
+        ops.fused_moe(*(send(each, "cuda:0") for each in experts(random, 20, 3, 2, 64, 64)))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,122 @@
+"""The PyTorch back end on a GPU, called as the engine calls it."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._pytree import tree_map
+
+from kvell.backends.cpu import CpuBackend
+from kvell.backends.pytorch.backend import TorchBackend
+from kvell.backends.pytorch.batch import decode_size
+from kvell.backends.pytorch.device import Gpu
+from kvell.backends.step import PAGE_TOKENS, Sampling, Work
+from kvell.models import load_model
+from tests.models.test_against_transformers import RANDOM_PROMPT, errors_of
+from tests.models.test_families import FAMILIES, write
+from tests.support.models import write_tiny_model
+
+TOKENS = np.array(RANDOM_PROMPT, np.int32)
+PAGES = np.arange(8, dtype=np.int32)
+GREEDY = Sampling(prompt_tokens=0)
+
+
+def backend_on(gpu, folder):
+    return TorchBackend(load_model(folder).program, Gpu(torch.device(gpu).index, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "tolerance"),
+    [(name, torch.float16, 0.03) for name in FAMILIES if "300" not in name]
+    + [(name, torch.bfloat16, 0.2) for name in ("qwen3", "glm4", "granitemoe")],
+    ids=str,
+)
+def test_a_whole_model_scores_like_transformers(gpu, name, dtype, tolerance, tmp_path, tiny_model):
+    errors = errors_of(write(name, tmp_path, tiny_model, dtype), (gpu,), RANDOM_PROMPT[:80])
+    # Rounding can tip a near tie between experts, and change that one token by much.
+    assert np.quantile(errors, 0.9 if "num_experts_per_tok" in FAMILIES[name][1] else 1) < tolerance
+
+
+def test_chunks_drafts_and_padded_decode_steps_agree_with_the_cpu(gpu, tmp_path, tiny_model):
+    """The window ends within a page, and is left behind by a whole block of keys."""
+    folder = write("qwen2, one layer windowed", tmp_path, tiny_model, torch.float16)
+    tables = np.random.default_rng(0).permutation(15).astype(np.int32).reshape(3, 5)
+    results = []
+    for backend in (CpuBackend(load_model(folder).program, "none", 1), backend_on(gpu, folder)):
+        pool, done, logits = backend.reserve_pages(16), [0, 0, 0], []
+        for page in range(16):
+            pool[page] = np.full(backend.layout.page_bytes, 0xFF, np.uint8)  # NaN, which must never be read
+        for lengths in [(100, 31, 1), (40, 1, 5), (1, 1, 1), (6, 2, 16), (1, 1, 1)]:
+            batch = [Work(TOKENS[i:], tables[i], done[i], n, min(n, 6), GREEDY) for i, n in enumerate(lengths)]
+            logits.append(np.empty((sum(work.outputs for work in batch), backend.vocab_size), np.float32))
+            backend.step(batch, pool, logits[-1])
+            done = np.add(done, lengths).tolist()
+        results.append((np.concatenate(logits), np.stack([pool[page] for page in range(16)]).view(np.float16)))
+    for wanted, got in zip(*results, strict=True):  # the pages too, with NaN in the same places
+        np.testing.assert_allclose(got, wanted, atol=0.03)
+
+
+def test_keys_and_values_beyond_fp16_saturate(gpu):
+    pages = torch.zeros(1, 2, 1, 3, dtype=torch.float16, device=gpu)
+    source = torch.tensor([[[1e6, -1e6, torch.nan]]], dtype=torch.bfloat16).to(gpu)
+    with (device := Gpu(pages.device.index, 1)).in_use():
+        device.kernels.store(source, torch.tensor([1]).to(gpu), pages)
+    np.testing.assert_array_equal(pages.cpu().flatten(), [0, 0, 0, 65504, -65504, np.nan])
+
+
+def test_logits_stay_on_the_device(machine, tmp_path):
+    backend = backend_on("cuda:0", write_tiny_model(tmp_path, vocab_size=5000))
+    sampling = Sampling(4, ((3, 1.0),), 1.1, 0.1, 0.1, 9, (2,), temperature=1.0, top_k=50, top_p=0.9, logprobs=3)
+    batch = [Work(TOKENS, PAGES[i:], 0, 6, 1, sampling, np.full((1, 157), 0xFFFF, np.uint32)) for i in range(3)]
+    pool = backend.reserve_pages(8)
+    with machine.recording() as log:
+        assert all(len(top) == 3 for ((_, _, top),) in backend.step(batch, pool))
+    assert sum(event.arguments.nbytes for event in log if event.kind == "download") <= 3 * (1 + 3) * 12
+
+
+def test_a_step_ends_only_when_its_pages_are_written(machine, tiny_model):
+    backend = backend_on("cuda:0", tiny_model)
+    pool = backend.reserve_pages(8)
+    with machine.recording() as log:
+        assert backend.step([Work(TOKENS, PAGES, 0, PAGE_TOKENS, 0, GREEDY)], pool) == [[]]
+    assert (log[-1].name, log[-1].stream) == ("synchronize", "default")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe, one layer plain"])
+def test_decode_steps_of_one_size_are_the_same_graph(machine, name, tmp_path, tiny_model):
+    """What a CUDA graph needs: the same ops, shapes, scalars and input addresses, and no word from the device."""
+    backend = backend_on("cuda:0", write(name, tmp_path, tiny_model))
+    pool = backend.reserve_pages(8)
+    for page in range(8):
+        pool[page] = np.zeros(backend.layout.page_bytes, np.uint8)
+
+    def layout(leaf):
+        return (leaf.shape, leaf.stride(), leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf
+
+    def graph(starts):
+        works = [Work(TOKENS[start:], PAGES, start, 1, 1, GREEDY) for start in starts]
+        with machine.recording() as staging:
+            batch = backend._staging.stage(works, len(pool))
+        assert [event.pinned for event in staging if event.kind == "upload"] == [True]
+        with machine.recording() as log:
+            backend._decoder.logits(backend._decoder.run(batch, pool))
+        assert {event.kind for event in log} == {"op", "launch"}
+        inputs = [tensor.data_ptr() for tensor in (*batch[:3], *batch.attention[1:])]
+        return inputs, [(event.name, tree_map(layout, event.arguments)) for event in log]
+
+    assert graph([0, 5, 9]) == graph([250, 33, 64, 100]) != graph([1, 2])
+
+
+def test_decode_steps_have_few_sizes():
+    assert sorted({decode_size(streams) for streams in range(1, 65)}) == [1, 2, 4, *range(8, 65, 8)]
+    assert all(0 <= decode_size(streams) - streams < 8 for streams in range(1, 300))
+
+
+def test_pages_cross_through_pinned_memory_on_a_stream_of_their_own(machine, tiny_model):
+    backend = backend_on("cuda:1", tiny_model)
+    pool, data = backend.reserve_pages(2), np.frombuffer(np.random.default_rng(0).bytes(8192), np.uint8)
+    with machine.recording() as log:
+        pool[0] = data
+        pool[1] = pool[0]
+        np.testing.assert_array_equal(pool[1], data)
+    copies = [event for event in log if event.kind in ("upload", "download")]
+    assert len(copies) == 4 and all(event.pinned and event.stream != "default" for event in copies)

@@ -1,0 +1,41 @@
+"""The interpreter accepts more than the compiler does, so each kernel is also compiled, down to machine code."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from triton.runtime.jit import KernelInterface
+
+from kvell.kernels import cuda
+from tests.models.test_families import SIZES, write
+
+SHARED_BYTES = 99 << 10  # what one program may have on the smallest Ampere and Ada GPUs
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_every_kernel_compiles_and_serving_needs_only_those_of_the_warm_up(architecture, tmp_path, tiny_model):
+    sizes = SIZES | {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 128}
+    model = write("mixtral", tmp_path / "model", tiny_model, torch.bfloat16, sizes)
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.gpu.compile_kernels", str(architecture), model],
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path / "triton")},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+
+    members = [member for module in (cuda.attention, cuda.elementwise, cuda.experts) for member in vars(module).items()]
+    assert {each["name"] for each in kernels} == {name for name, it in members if isinstance(it, KernelInterface)}
+    assert {each["phase"] for each in kernels} == {"warm-up", "ops"}
+    for kernel in kernels:
+        assert kernel["cubin"] and f".target sm_{architecture}" in kernel["ptx"]
+        assert kernel["shared"] <= SHARED_BYTES
+        if kernel["phase"] == "warm-up" and kernel["name"] in ("_attend", "_multiply"):
+            assert "mma" in kernel["ptx"], "it does not use the tensor cores"
+            assert "cp.async" in kernel["ptx"] and "ld.global.b16" not in kernel["ptx"], "its loads are narrow"

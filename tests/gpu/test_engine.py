@@ -1,0 +1,126 @@
+"""The engine with --device cuda."""
+
+import threading
+import weakref
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from kvell import LLM, ModelError, OptionError, SamplingParams
+from kvell.engine.core import Engine
+from kvell.engine.devices import settle_device
+from kvell.engine.options import EngineOptions
+from kvell.engine.sizing import host_bytes
+from kvell.speculative import KVCacheModel
+from kvell.speculative.speculator import Speculator
+from tests.engine.test_devices import assert_pages_return_unchanged_from_each_tier
+from tests.engine.test_stored_cache import PARAMS, PROMPT, SAMPLES
+from tests.support.models import write_tiny_model
+
+SMALL = {"kv_cache": "1MiB", "disk_cache": 0}
+
+
+@pytest.fixture(scope="module")
+def half_model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("half"), dtype="float16")
+
+
+def test_pages_go_to_host_and_disk_and_back_unchanged(gpu, tiny_model):
+    assert_pages_return_unchanged_from_each_tier(tiny_model, gpu)
+
+
+def test_the_host_tier_is_pinned_memory(machine, tiny_model):
+    with LLM(tiny_model, device="cuda", **SMALL) as llm:
+        llm.generate(PROMPT, SamplingParams(max_tokens=1))
+        llm._engine.flush_cache()
+        (host,) = llm._engine._cache.writers
+        pages = host.tier.fetch(list(host.tier._pages))
+        assert [machine.is_pinned(page.base) for page in pages] == [True, True]
+
+
+def test_a_gpu_takes_no_pages_of_the_other_back_ends_nor_they_its(gpu, tiny_model):
+    for cached in (0, 64):
+        for device in ("cpu", gpu, "torch-cpu"):
+            with LLM(tiny_model, device=device, quant="none", kv_cache="1MiB") as llm:
+                assert llm.generate(PROMPT, SamplingParams(max_tokens=1))[0].usage.cached_tokens == cached
+
+
+def test_the_keys_of_a_gpu_s_pages_stay_what_they_were_in_each_release(gpu):
+    with closing(Engine(str(SAMPLES / "model"), EngineOptions(device=gpu, **SMALL))) as engine:
+        assert engine.root_key().hex() == "778cd67535468ccb4a90ebdbaa80678d14e418b5a9a5a83a"
+
+
+def test_drafts_and_a_grammar_give_the_tokens_of_the_cpu(gpu, half_model, monkeypatch):
+    monkeypatch.setattr(Speculator, "eager", True)
+    params = [
+        SamplingParams(temperature=0.7, seed=1, max_tokens=5, ignore_eos=True),
+        SamplingParams(temperature=0, max_tokens=5, structured_outputs={"regex": "[0-9]{9}"}),
+    ]
+    with LLM(half_model, device="cpu", quant="none", **SMALL) as llm:
+        wanted = llm.generate([PROMPT, "n = "], params)
+    with LLM(half_model, device=gpu, draft=half_model, **SMALL) as llm:
+        got = llm.generate([PROMPT, "n = "], params)
+    assert [each.token_ids for each in got] == [each.token_ids for each in wanted]
+    assert got[0].accepted_draft_tokens > 0
+
+
+def test_the_speculative_library_runs_on_a_gpu_s_weights(gpu, half_model):
+    with LLM(half_model, device=gpu, **SMALL) as llm:
+        model = KVCacheModel(llm, seed=0)
+        ids = model.generate(np.array([PROMPT[:10]]), 1)
+        ids = model.generate(np.concatenate([ids, [PROMPT[10:40]]], axis=1), 1)  # outgrows its first pool
+        got = model.past_probs, model.past_key_values[1][0]
+    with torch.no_grad():
+        wanted = AutoModelForCausalLM.from_pretrained(half_model, dtype=torch.float32)(torch.tensor(ids[:, :-1]))
+    np.testing.assert_allclose(got[0], wanted.logits.softmax(-1), atol=0.01)
+    np.testing.assert_allclose(got[1], wanted.past_key_values.layers[1].keys, atol=0.03)
+
+
+def test_the_pool_is_sized_from_free_device_memory_and_is_given_back(machine, tiny_model):
+    machine.free_memory = (1 << 30) + (10 << 20)
+    with LLM(tiny_model, disk_cache=0) as llm:
+        facts, pool = llm._engine.describe(), weakref.ref(llm._engine._loop._pages)
+        llm.generate(PROMPT, PARAMS)
+    assert (facts["device"], facts["dtype"], facts["quant"]) == ("cuda:0", "bfloat16", "none")
+    assert facts["kv_cache"] == 8 << 20 < facts["host_cache"]
+    assert pool() is None and not [thread for thread in threading.enumerate() if thread.name.startswith("kvell")]
+
+
+def test_the_host_tier_is_on_by_default_only_where_it_can_help():
+    on_gpu, on_cpu = EngineOptions(device="cuda:0"), EngineOptions(device="cpu")
+    assert [host_bytes(on_gpu, 10, 100), host_bytes(on_gpu, 30, 100), host_bytes(on_cpu, 10, 100)] == [25, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("options", "change", "words"),
+    [
+        ({"device": "cuda:2"}, {}, "no cuda:2; the last GPU here is cuda:1"),
+        ({}, {"capability": (7, 5)}, "compute capability 7.5"),
+        ({"kv_cache": "5.5G"}, {}, "5.5 GiB does not fit: cuda:0 has room for 5 GiB"),
+        ({}, {"free_memory": 1 << 29}, "not enough memory on cuda:0"),
+        ({}, {"free_memory": 1000}, "not enough memory on cuda:0"),
+    ],
+)
+def test_a_gpu_that_will_not_do_is_named(machine, tiny_model, options, change, words):
+    vars(machine).update(change)
+    with pytest.raises(OptionError, match=words):
+        LLM(tiny_model, **{"device": "cuda"} | options)
+
+
+def test_a_head_that_is_too_wide_is_refused(gpu, tmp_path):
+    with pytest.raises(ModelError, match=r"up to 256\. Use --device cpu"):
+        LLM(write_tiny_model(tmp_path, head_dim=288), device=gpu)
+
+
+def test_auto_takes_a_gpu_only_if_it_can_do_what_was_asked(machine):
+    def chosen(**options):
+        settled = settle_device(EngineOptions(**options))
+        return settled.device, settled.quant
+
+    assert chosen() == chosen(quant="none") == ("cuda:0", "none")
+    assert chosen(quant="int8") == chosen(isa="portable") == chosen(device="cpu") == ("cpu", "int8")
+    machine.capability = (7, 0)
+    assert chosen() == ("cpu", "int8")
