@@ -41,9 +41,9 @@ def fleet(
     health_timeout: HealthTimeout = 3.0,
     drain_timeout: DrainTimeout = 5.0,
 ) -> None:
-    """Run several servers on Ray Serve, behind the router. Needs kvell\\[ray]."""
+    """Run several servers on Ray Serve, behind the router. Needs the ray extra."""
     from kvell.backends.machine import usable_cores
-    from kvell.router.fleet.cluster import connected, threads_for
+    from kvell.router.fleet.cluster import connected, gpu_count, threads_for
     from kvell.router.fleet.process import Launch
     from kvell.router.proxy.runner import run
     from kvell.router.proxy.settings import Address
@@ -51,7 +51,11 @@ def fleet(
     check_api_keys(api_key)
     if not re.fullmatch(r"[\w.-]+", name):
         raise OptionError(f"--name must be letters, digits, dots and dashes, not {name!r}.")
-    options = replace(options, cluster_key=options.cluster_key or secrets.token_hex(32))
+    if options.device.startswith("cuda:"):
+        raise OptionError(f"Ray gives each replica a GPU of its own, so use --device cuda, not {options.device}.")
+    device = "cpu" if options.device == "auto" else options.device  # a GPU must be booked before a replica starts
+    gpus = int(device == "cuda")
+    options = replace(options, device=device, cluster_key=options.cluster_key or secrets.token_hex(32))
     settings = proxy_settings(options.cluster_key, max_body_size, health_timeout, drain_timeout)
     local_threads = options.threads or max(1, usable_cores() // replicas)
     with listen(host, port) as listener, connected(address, replicas * local_threads):
@@ -59,6 +63,10 @@ def fleet(
         from kvell.router.fleet.roster import follow
 
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # in place of Ray's, which exits with an error
+        if not address and gpu_count() < gpus * replicas:
+            raise OptionError(
+                f"Each replica needs a GPU, and Ray finds {gpu_count()} here. Lower --replicas, or use --device cpu."
+            )
         threads = threads_for(replicas, options.threads)
         variables = _variables(replace(options, threads=threads), model) | {
             "KVELL_SERVED_MODEL_NAME": served_model_name or model,
@@ -66,7 +74,7 @@ def fleet(
             "KVELL_KV_EVENTS": "on",
         }
         print(f"Starting {replicas} replicas on Ray, with threads {threads} each", file=sys.stderr)
-        with deployed(name, Launch(_REPLICA, variables), replicas, threads) as (roster, urls):
+        with deployed(name, Launch(_REPLICA, variables), replicas, threads, gpus) as (roster, urls):
             lines = [f"Routing at {base_url(host, listener)}/v1", *(f"  replica {url}" for url in urls)]
             ready = partial(print, "\n".join(lines), file=sys.stderr)
             run(listener, settings, [Address(url) for url in urls], membership=partial(follow, roster), ready=ready)

@@ -127,7 +127,15 @@ def test_a_local_fleet_stays_on_loopback_and_leaves_nothing_running(tiny_model, 
     until(lambda: all(gone(psutil, process) for process in processes))
 
 
-def test_ray_client_addresses_are_refused():
-    command = [*KVELL, "fleet", "--port", "0", "--address", "ray://"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert result.returncode == 1 and "--address must be" in result.stderr
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--address", "ray://"], "--address must be"),
+        (["--device", "cuda:1"], "use --device cuda, not cuda:1"),
+        (["--device", "cuda"], "Each replica needs a GPU, and Ray finds 0 here"),
+    ],
+)
+def test_what_cannot_work_is_refused(flags, words):
+    command, hidden = [*KVELL, "fleet", "--port", "0", *flags], os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, env=hidden, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1 and words in result.stderr

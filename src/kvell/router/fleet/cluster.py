@@ -40,7 +40,7 @@ def without_usage_process() -> Iterator[None]:
 @contextmanager
 def connected(address: str | None, local_cpus: int) -> Iterator[None]:
     if not find_spec("ray"):
-        raise OptionError("kvell fleet needs Ray. Install it with: pip install 'kvell[ray]'")
+        raise OptionError('kvell fleet needs Ray. Run pip install ".[ray]" in Kvell\'s folder.')
     if address is not None and (address == "local" or "://" in address or not address):
         raise OptionError(f"--address must be auto or the head node's HOST:PORT, not {address!r}.")
     os.environ.update({"RAY_USAGE_STATS_ENABLED": "0"} if address else private_variables())
@@ -66,6 +66,12 @@ def connected(address: str | None, local_cpus: int) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+def gpu_count() -> int:
+    import ray
+
+    return int(ray.cluster_resources().get("GPU", 0))  # type: ignore[no-untyped-call, unused-ignore]
 
 
 def threads_for(replicas: int, asked: int | None) -> int:

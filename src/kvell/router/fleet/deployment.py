@@ -19,15 +19,16 @@ logger = logging.getLogger("kvell")
 
 
 @contextmanager
-def deployed(name: str, launch: Launch, replicas: int, cpus: int) -> Iterator[tuple[Any, list[str]]]:
+def deployed(name: str, launch: Launch, replicas: int, cpus: int, gpus: int) -> Iterator[tuple[Any, list[str]]]:
     """Once every replica serves, gives the roster and their URLs."""
-    if (free := ray.available_resources().get("CPU", 0)) < replicas * cpus:
-        logger.warning("Waiting for Ray to find %d CPUs; %d are free.", replicas * cpus, free)
+    for kind, each in (("CPU", cpus), ("GPU", gpus)):
+        if (free := ray.available_resources().get(kind, 0)) < replicas * each:
+            logger.warning("Waiting for Ray to find %d %ss; %d are free.", replicas * each, kind, free)
     roster: Any = ray.remote(num_cpus=0, max_restarts=-1)(Roster).remote()
     deployment: Any = serve.deployment(
         name="kvell",
         num_replicas=replicas,
-        ray_actor_options={"num_cpus": cpus},
+        ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
         health_check_period_s=ANNOUNCE_SECONDS,
         health_check_timeout_s=HEALTH_SECONDS + 5,
         graceful_shutdown_wait_loop_s=0,
