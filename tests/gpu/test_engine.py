@@ -48,9 +48,16 @@ def test_a_gpu_takes_no_pages_of_the_other_back_ends_nor_they_its(gpu, tiny_mode
                 assert llm.generate(PROMPT, SamplingParams(max_tokens=1))[0].usage.cached_tokens == cached
 
 
-def test_the_keys_of_a_gpu_s_pages_stay_what_they_were_in_each_release(gpu):
-    with closing(Engine(str(SAMPLES / "model"), EngineOptions(device=gpu, **SMALL))) as engine:
-        assert engine.root_key().hex() == "778cd67535468ccb4a90ebdbaa80678d14e418b5a9a5a83a"
+@pytest.mark.parametrize(
+    ("device", "key"),
+    [
+        ("cuda", "778cd67535468ccb4a90ebdbaa80678d14e418b5a9a5a83a"),
+        ("torch-cpu", "3cf841ee10f5615c8f3166908de1b7c936c426b68d579762"),
+    ],
+)
+def test_the_keys_of_stored_pages_stay_what_they_were_in_each_release(gpu, device, key):
+    with closing(Engine(str(SAMPLES / "model"), EngineOptions(device=device, **SMALL))) as engine:
+        assert engine.root_key().hex() == key
 
 
 def test_drafts_and_a_grammar_give_the_tokens_of_the_cpu(gpu, half_model, monkeypatch):
@@ -61,7 +68,7 @@ def test_drafts_and_a_grammar_give_the_tokens_of_the_cpu(gpu, half_model, monkey
     ]
     with LLM(half_model, device="cpu", quant="none", **SMALL) as llm:
         wanted = llm.generate([PROMPT, "n = "], params)
-    with LLM(half_model, device=gpu, draft=half_model, **SMALL) as llm:
+    with LLM(half_model, device=gpu, draft=half_model, slo_tbt_ms=1e9, **SMALL) as llm:
         got = llm.generate([PROMPT, "n = "], params)
     assert [each.token_ids for each in got] == [each.token_ids for each in wanted]
     assert got[0].accepted_draft_tokens > 0
