@@ -7,6 +7,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,9 +61,10 @@ class WriteBehind:
             if offer is None or offer.rescued is not None:
                 return
             if self._rescued_bytes < RESCUE_BYTES:
-                offer.rescued = self._copy(offer.page)
-                self._rescued_bytes += offer.rescued.nbytes
-            else:
+                with suppress(MemoryError):
+                    offer.rescued = _copy(self._memory, offer.page)
+                    self._rescued_bytes += offer.rescued.nbytes
+            if offer.rescued is None:
                 self._dequeue(offer)
                 self.skipped += 1
 
@@ -109,11 +111,6 @@ class WriteBehind:
             self._changed.notify_all()
         self._thread.join(1)  # seconds; the tier may hang
 
-    def _copy(self, page: int) -> Bytes:
-        """What a GPU's pool hands out is a copy already, and in pinned memory, which a second one would not be."""
-        data = self._memory[page]
-        return data.copy() if isinstance(data.base, np.ndarray) else data
-
     def _dequeue(self, offer: Offer) -> None:
         if self._queue.get(offer.label.key) is offer:
             del self._queue[offer.label.key]
@@ -148,7 +145,19 @@ class WriteBehind:
         with self._changed:
             if self._queue.get(offer.label.key) is not offer:
                 return False
-            data = self._copy(offer.page) if offer.rescued is None else offer.rescued
+            data, memory = offer.rescued, self._memory
+        if data is None:
+            data = _copy(memory, offer.page)  # without the lock, which the step loop needs
+            with self._changed:  # a page that was reused meanwhile has been rescued, or dropped
+                if self._queue.get(offer.label.key) is not offer:
+                    return False
+                data = data if offer.rescued is None else offer.rescued
         stored = self.tier.store(offer.label, stamp, data)
         self.written, self.skipped = self.written + stored, self.skipped + (not stored)
         return stored
+
+
+def _copy(memory: PageMemory, page: int) -> Bytes:
+    """What a GPU's pool hands out is a copy already, and in pinned memory, which a second one would not be."""
+    data = memory[page]
+    return data.copy() if isinstance(data.base, np.ndarray) else data
