@@ -6,7 +6,10 @@ It prints a line of JSON for each. Nothing runs, so the pretend GPU's results ar
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -26,6 +29,15 @@ from tests.ops.test_moe import experts
 from tests.support.cuda import pretend_cuda
 
 
+def stack_bytes(cubin):
+    """For each thread: what does not fit its registers."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 def main(architecture, model):
     target, seen, run = GPUTarget("cuda", architecture, 32), set(), JITFunction.run
     driver = {"get_current_target": lambda: target, "get_current_device": lambda: 0, "get_current_stream": lambda _: 0}
@@ -34,7 +46,11 @@ def main(architecture, model):
     def report(self, *args, **kwargs):
         if (kernel := run(self, *args, **kwargs)).hash not in seen:
             seen.add(kernel.hash)
-            facts = {"shared": kernel.metadata.shared, "cubin": len(kernel.asm["cubin"]), "ptx": kernel.asm["ptx"]}
+            facts = {
+                "shared": kernel.metadata.shared,
+                "stack": stack_bytes(kernel.asm["cubin"]),
+                "ptx": kernel.asm["ptx"],
+            }
             print(json.dumps({"phase": phase, "name": kernel.name, **facts}))
 
     JITFunction.run = report

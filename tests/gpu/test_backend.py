@@ -70,7 +70,22 @@ def test_logits_stay_on_the_device(machine, tmp_path):
     pool = backend.reserve_pages(8)
     with machine.recording() as log:
         assert all(len(top) == 3 for ((_, _, top),) in backend.step(batch, pool))
-    assert sum(event.arguments.nbytes for event in log if event.kind == "download") <= 3 * (1 + 3) * 12
+    assert sum(event.arguments.numel() for event in log if event.kind == "download") == 3 * (
+        1 + 3 * (1 + 3)
+    )  # of 15,000
+
+
+@pytest.mark.parametrize("name", ["qwen3", "glm4", "granitemoe"])
+def test_a_step_fits_the_memory_that_is_left_for_it(machine, name, tmp_path, tiny_model, monkeypatch):
+    backend = backend_on("cuda:0", write(name, tmp_path, tiny_model))
+    monkeypatch.setattr("kvell.backends.pytorch.backend._SPARE_BYTES", 0)
+    monkeypatch.setattr("kvell.kernels.cuda.attention._ENOUGH_PROGRAMS", 1)  # the spare bytes are for partial sums
+    sampling = Sampling(0, temperature=1.0, top_k=9, top_p=0.5, logprobs=2)
+    pool, sampler_bytes = backend.reserve_pages(8), machine.free_memory - backend.free_memory(0)
+    for outputs, allowed in [(0, -sampler_bytes), (64, 0)]:
+        before, machine.peak_bytes = machine.live_bytes(), 0
+        backend.step([Work(TOKENS, PAGES, 0, 64, outputs, sampling)], pool)
+        assert 0 < machine.peak_bytes - before <= allowed + machine.free_memory - backend.free_memory(64)
 
 
 def test_a_step_ends_only_when_its_pages_are_written(machine, tiny_model):

@@ -1,7 +1,5 @@
 """The engine with --device cuda."""
 
-import threading
-import weakref
 from contextlib import closing
 
 import numpy as np
@@ -17,7 +15,7 @@ from kvell.engine.sizing import host_bytes
 from kvell.speculative import KVCacheModel
 from kvell.speculative.speculator import Speculator
 from tests.engine.test_devices import assert_pages_return_unchanged_from_each_tier
-from tests.engine.test_stored_cache import PARAMS, PROMPT, SAMPLES
+from tests.engine.test_stored_cache import PROMPT, SAMPLES
 from tests.support.models import write_tiny_model
 
 SMALL = {"kv_cache": "1MiB", "disk_cache": 0}
@@ -87,13 +85,28 @@ def test_the_speculative_library_runs_on_a_gpu_s_weights(gpu, half_model):
 
 
 def test_the_pool_is_sized_from_free_device_memory_and_is_given_back(machine, tiny_model):
-    machine.free_memory = (1 << 30) + (10 << 20)
-    with LLM(tiny_model, disk_cache=0) as llm:
-        facts, pool = llm._engine.describe(), weakref.ref(llm._engine._loop._pages)
-        llm.generate(PROMPT, PARAMS)
+    machine.free_memory = 700 << 20
+    with machine.recording() as log, LLM(tiny_model, draft=tiny_model, disk_cache=0) as llm:
+        facts, room = llm._engine.describe(), llm._engine.backend.free_memory(2048)
+        llm.generate(PROMPT, SamplingParams(max_tokens=1))
     assert (facts["device"], facts["dtype"], facts["quant"]) == ("cuda:0", "bfloat16", "none")
-    assert facts["kv_cache"] == 8 << 20 < facts["host_cache"]
-    assert pool() is None and not [thread for thread in threading.enumerate() if thread.name.startswith("kvell")]
+    assert 100 << 20 < facts["kv_cache"] == pytest.approx(0.8 * room, abs=facts["page_bytes"])
+    assert (log[-1].kind, log[-1].arguments) == ("release", 0), "tensors were alive when PyTorch let go of the rest"
+
+
+def test_a_system_that_pins_little_costs_only_speed(machine, tiny_model, caplog):
+    machine.pinnable = 2 << 20
+    assert_pages_return_unchanged_from_each_tier(tiny_model, "cuda:0")
+    assert caplog.text.count("No more host memory can be pinned") == 2  # once for each engine
+
+
+def test_a_draft_model_as_deep_as_its_target_is_not_used(gpu, tmp_path):
+    """It is far smaller, but on a GPU it takes as many launches."""
+    target = write_tiny_model(tmp_path / "target", num_hidden_layers=1, intermediate_size=8192)
+    draft = write_tiny_model(tmp_path / "draft", num_hidden_layers=1)
+    with LLM(target, device=gpu, draft=draft, slo_tbt_ms=1e9, **SMALL) as llm:
+        (answer,) = llm.generate([5, 6], SamplingParams(max_tokens=6, ignore_eos=True))
+    assert answer.draft_tokens == 0
 
 
 def test_the_host_tier_is_on_by_default_only_where_it_can_help():
@@ -106,7 +119,8 @@ def test_the_host_tier_is_on_by_default_only_where_it_can_help():
     [
         ({"device": "cuda:2"}, {}, "no cuda:2; the last GPU here is cuda:1"),
         ({}, {"capability": (7, 5)}, "compute capability 7.5"),
-        ({"kv_cache": "5.5G"}, {}, "5.5 GiB does not fit: cuda:0 has room for 5 GiB"),
+        ({"kv_cache": "5.8G"}, {}, "5.8 GiB does not fit: cuda:0 has room for 5.4"),
+        ({"kv_cache": "5G", "max_num_batched_tokens": 500_000}, {}, "5 GiB does not fit"),
         ({}, {"free_memory": 1 << 29}, "not enough memory on cuda:0"),
         ({}, {"free_memory": 1000}, "not enough memory on cuda:0"),
     ],

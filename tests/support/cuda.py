@@ -7,6 +7,7 @@ without a copy. Ops are logged, and Triton's kernels run in its interpreter. Not
 import ctypes
 import dataclasses
 import threading
+import weakref
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -28,7 +29,7 @@ _WAITING_OPS = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten
 
 
 class Event(NamedTuple):
-    kind: str  # op, launch, upload, download or wait
+    kind: str  # op, launch, upload, download, wait or release
     name: str
     arguments: object  # with tensors on the device as their CPU memory
     stream: object
@@ -47,6 +48,7 @@ class _OnDevice(torch.Tensor):
         layout = {"strides": memory.stride(), "storage_offset": memory.storage_offset(), "dtype": memory.dtype}
         self = cls._make_wrapper_subclass(cls, memory.shape, device=cls.machine.resolve(device), **layout)
         self.memory = memory
+        cls.machine.track(self)
         return self
 
     def __repr__(self):
@@ -72,8 +74,9 @@ def _memory(value):
 
 class Machine:
     def __init__(self):
-        self.log, self.free_memory, self.capability = None, MEMORY, (8, 0)
+        self.log, self.free_memory, self.pinnable, self.capability = None, MEMORY, MEMORY, (8, 0)
         self._current, self._pinned = _Current(), []
+        self._tensors, self.peak_bytes = weakref.WeakValueDictionary(), None  # a test that wants the peak sets it to 0
         self._launching = threading.Lock()  # the interpreter has global state
 
     @contextmanager
@@ -87,6 +90,15 @@ class Machine:
     def resolve(self, device):
         index = torch.device(device).index
         return torch.device("cuda", self._current.device if index is None else index)
+
+    def track(self, tensor):
+        self._tensors[id(tensor)] = tensor
+        if self.peak_bytes is not None:
+            self.peak_bytes = max(self.peak_bytes, self.live_bytes())
+
+    def live_bytes(self):
+        storages = [tensor.untyped_storage() for tensor in list(self._tensors.values())]
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
     def is_pinned(self, tensor):
         return any(
@@ -144,6 +156,8 @@ class Machine:
 
         def empty_or_pinned(*args, pin_memory=False, **kwargs):
             tensor = empty(*args, **kwargs)
+            if pin_memory and sum(buffer.nbytes for buffer in (*self._pinned, tensor)) > self.pinnable:
+                raise torch.AcceleratorError("CUDA error: out of memory")
             if pin_memory:
                 self._pinned.append(tensor)
             return tensor
@@ -166,7 +180,7 @@ class Machine:
             "device_count": lambda: DEVICES,
             "get_device_capability": lambda device: self.capability,
             "mem_get_info": lambda device: (self.free_memory, MEMORY),
-            "empty_cache": lambda: None,
+            "empty_cache": lambda: self._note("release", "empty_cache", self.live_bytes()),
             "device": lambda device: switched(device=device.index),
             "Stream": lambda device: SimpleNamespace(device=device),
             "stream": lambda stream: switched(device=stream.device.index, stream=stream),
@@ -208,7 +222,7 @@ def _hurry_the_interpreter(patch):
     """It takes tens of milliseconds for each program, so it gets fewer, and spares itself a check."""
     builder = interpreter.interpreter_builder
     patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))  # never reported
-    patch.setattr("kvell.kernels.cuda.attention._MOST_SPLITS", 2)
+    patch.setattr("kvell.kernels.cuda.attention._ENOUGH_PROGRAMS", 4)
 
 
 @contextmanager

@@ -49,8 +49,8 @@ class Backend(Protocol):
     def facts(self) -> Mapping[str, object]:
         """`isa`, `threads`, and the `dtype` of activations."""
 
-    def free_memory(self) -> int:
-        """Bytes that pools could take."""
+    def free_memory(self, step_tokens: int) -> int:
+        """Bytes that pools could take, beside steps of so many tokens."""
 
     def reserve_pages(self, count: int) -> Pages:
         """Raises `MemoryError` if they do not fit."""

@@ -42,7 +42,7 @@ class CpuBackend:
         self.facts = {"isa": self.cpu.instruction_set, "threads": self.cpu.threads, "dtype": "float32"}
         self._samplings: WeakKeyDictionary[Sampling, _native.Sampling] = WeakKeyDictionary()
 
-    def free_memory(self) -> int:
+    def free_memory(self, step_tokens: int) -> int:
         return available_memory()
 
     def reserve_pages(self, count: int) -> NDArray[np.uint8]:

@@ -73,6 +73,9 @@ class Cost:
     key_bytes: int  # per sequence and key
     expert_share: float = 0.0  # of weight_bytes
     chosen_share: float = 1.0  # of the experts, for one token
+    launched_blocks: int = (
+        0  # whose ops Python starts one by one, which takes as long in a small model as in a large one
+    )
 
     def bytes_for(self, tokens: int) -> float:
         """The weights that a step reads, if its tokens choose their experts independently."""

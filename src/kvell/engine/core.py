@@ -18,7 +18,7 @@ from kvell.cache.keys import Key, root_key, space_of
 from kvell.cache.prefix import PrefixCache
 from kvell.cache.tier import Source
 from kvell.engine.choice import Choice, Job, Listener
-from kvell.engine.devices import on_gpu, open_backend, settle_device
+from kvell.engine.devices import on_gpu, open_backend, release_device, settle_device
 from kvell.engine.drafting import find_draft_model, make_drafter, open_draft_backend
 from kvell.engine.loop import StepLoop
 from kvell.engine.options import EngineOptions, format_size
@@ -64,7 +64,7 @@ class Engine:
         self._eos_tokens = model.eos_token_ids | ({eos} if (eos := self.tokenizer.eos_token_id) is not None else set())
         self._grammars = Grammars(self.tokenizer.to_json, self.vocab_size, self._eos_tokens)
         context = context_wanted(options, model.context_length)
-        draft_model = find_draft_model(options, name, self.tokenizer)
+        draft_model, limits = find_draft_model(options, name, self.tokenizer), step_limits(options)
 
         try:
             backend = open_backend(model.program, options)
@@ -72,16 +72,19 @@ class Engine:
                 open_draft_backend(options, draft_model) if draft_model else None
             )  # before the pool is sized
             page_bytes = backend.layout.page_bytes
-            pages = backend.reserve_pages(pool_pages(options, context, page_bytes, backend.free_memory()))
+            free_memory = backend.free_memory(limits.step_tokens)
+            pages = backend.reserve_pages(pool_pages(options, context, page_bytes, free_memory))
         except MemoryError:
-            smaller = "model, --quant or --kv-cache" if options.device == "cpu" else "model or --kv-cache"
+            smaller = (
+                "model, --quant or --kv-cache" if options.device == "cpu" else "model or --kv-cache, or --device cpu"
+            )
             raise OptionError(f"There is not enough memory on {options.device}. Use a smaller {smaller}.") from None
         self.max_model_len = min(context, len(pages) * PAGE_TOKENS)
         if self.max_model_len < context:
             message = "The KV pool (%s) lowers the context from %d to %d tokens. Raise --kv-cache for more."
             logger.warning(message, format_size(pages.nbytes), context, self.max_model_len)
 
-        tiers, limits = lower_tiers(options, name, page_bytes, pages.nbytes), step_limits(options)
+        tiers = lower_tiers(options, name, page_bytes, pages.nbytes)
         capacities = {tier.name: tier.capacity for tier in tiers}
         self._facts = {
             "device": options.device,
@@ -208,6 +211,7 @@ class Engine:
 
     def close(self) -> None:
         self._loop.close()
+        release_device(self.options)
         if self._borrower:
             self._borrower.close()
 

@@ -61,6 +61,12 @@ def open_backend(program: Program, options: EngineOptions, what: str = "weights"
         return TorchBackend(program, device, progress)
 
 
+def release_device(options: EngineOptions) -> None:
+    """PyTorch keeps the memory of dropped tensors, where no other process can have it."""
+    if on_gpu(options):
+        import_module("torch").cuda.empty_cache()
+
+
 def _gpu_index(device: str) -> int:
     return int(device.partition(":")[2] or 0)
 

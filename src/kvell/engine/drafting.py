@@ -44,7 +44,8 @@ def make_drafter(
 ) -> Drafter | None:
     if model is None or backend is None:
         return NgramDrafter() if options.draft == "ngram" else None
-    affordable = int(USUAL_SHARE * backend.free_memory()) // backend.layout.page_bytes
+    free_memory = min(each.free_memory(scheduler.limits.step_tokens) for each in (backend, target))
+    affordable = int(USUAL_SHARE * free_memory) // backend.layout.page_bytes
     pages, cost = max(1, min(scheduler.cache.pool.size, affordable)), step_cost(backend.cost, _for_drafts(options))
     return ModelDrafter(backend, pages, model.context_length, cost, target.cost, scheduler.cost)
 

@@ -24,15 +24,13 @@ class Sequences(NamedTuple):
     page_size: int
     group: int
     head_dim: int
-
-    @property
-    def short(self) -> bool:
-        return bool(self.query_counts.max(initial=0) <= SHORT_SPAN)
+    key_itemsize: int
 
     @property
     def tile_rows(self) -> int:
-        """Tensor cores take 16 at least. Wide heads leave no registers for more."""
-        return 16 if self.short or self.head_dim > 128 else 64
+        """Tensor cores take 16 at least. Short spans fill no more, and wide heads and float32 leave no registers."""
+        roomy = self.head_dim <= 128 and self.key_itemsize == 2
+        return 64 if roomy and self.query_counts.max(initial=0) > SHORT_SPAN else 16
 
     @property
     def page_counts(self) -> Counts:

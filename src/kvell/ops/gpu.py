@@ -22,7 +22,9 @@ def attend(job: AttentionJob) -> Tensor:
         raise ValueError(f"query has {head_dim} channels; on a GPU, a head can have at most {cuda.LARGEST_HEAD}")
     if not len(job.page_ids):
         return torch.zeros_like(job.queries)
-    sequences = Sequences(job.query_counts, job.key_counts, page_size, heads // kv_heads, head_dim)
+    sequences = Sequences(
+        job.query_counts, job.key_counts, page_size, heads // kv_heads, head_dim, job.keys.element_size()
+    )
     plan = AttentionPlan(sequences, _beside(job.keys, sequences.tiles()), _beside(job.keys, job.page_ids))
     with torch.cuda.device(job.keys.device):
         return cuda.attend(job.queries, job.keys, job.values, plan, job.scale, job.causal)

@@ -55,7 +55,8 @@ class ModelDrafter:
     ) -> None:
         self._backend, self._context, self._cost, self._target_cost = backend, context, cost, target_cost
         self._pages, self._cache = backend.reserve_pages(pages), PrefixCache(pages, PAGE_TOKENS)
-        self._reading_share = _OVERHEAD * backend.cost.weight_bytes / target.weight_bytes
+        launches = backend.cost.launched_blocks / max(1, target.launched_blocks)
+        self._reading_share = max(launches, _OVERHEAD * backend.cost.weight_bytes / target.weight_bytes)
         self._arithmetic_share = _OVERHEAD * backend.cost.body_operations / target.body_operations
         self._mirrors: dict[Draftable, _Mirror] = {}
 

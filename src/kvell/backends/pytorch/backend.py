@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,13 +16,14 @@ from kvell.backends.pytorch.batch import Staging
 from kvell.backends.pytorch.decoder import Decoder
 from kvell.backends.pytorch.device import Device
 from kvell.backends.pytorch.pool import DevicePages
-from kvell.backends.pytorch.sampler import Row, predict
+from kvell.backends.pytorch.sampler import BYTES_PER_LOGIT, Row, predict
 from kvell.backends.pytorch.weights import Loader
 from kvell.backends.step import PAGE_TOKENS, Cost, PageLayout, Prediction, Sampling, Work
 from kvell.errors import ModelError
 from kvell.kernels.tiles import SHORT_SPAN
 
 _LOGIT_ROWS = 64  # a scored prompt needs logits for every row; take them this many at a time
+_SPARE_BYTES = 1 << 29  # for cuBLAS, attention's partial sums, and gaps between tensors
 
 
 class TorchBackend:
@@ -40,12 +42,16 @@ class TorchBackend:
             self._decoder = Decoder(program, loader.load(progress), device.kernels)
             self._staging = Staging(program, device)
         self.fingerprint = loader.fingerprint.hexdigest()
-        self.cost = Cost.of(program, loader.weight_bytes, self.layout)
+        launched = len(program.blocks) if device.launches_ops else 0
+        self.cost = replace(Cost.of(program, loader.weight_bytes, self.layout), launched_blocks=launched)
         self.facts = {"isa": device.kernel_name, "threads": device.threads, "dtype": loader.dtype_name}
         self._warm_up()
 
-    def free_memory(self) -> int:
-        return self._device.free_memory()
+    def free_memory(self, step_tokens: int) -> int:
+        working = (
+            _SPARE_BYTES + _LOGIT_ROWS * self.vocab_size * BYTES_PER_LOGIT + step_tokens * self._decoder.token_bytes
+        )
+        return max(0, self._device.free_memory() - working)
 
     def reserve_pages(self, count: int) -> DevicePages:
         with self._device.in_use():

@@ -47,9 +47,8 @@ class Staging:
         # A padding row is a sequence of one query and no keys.
         query_counts = np.array([work.length for work in batch] + [1] * padding)
         key_counts = np.array([work.start + work.length for work in batch] + [0] * padding)
-        sequences = Sequences(
-            query_counts, key_counts, PAGE_TOKENS, program.heads // program.kv_heads, program.head_dim
-        )
+        group = program.heads // program.kv_heads
+        sequences = Sequences(query_counts, key_counts, PAGE_TOKENS, group, program.head_dim, key_itemsize=2)
         page_counts = sequences.page_counts[:streams]
         page_ids = np.concatenate([work.pages[:count] for work, count in zip(batch, page_counts, strict=True)])
         tokens = np.concatenate([work.tokens[work.start : work.start + work.length] for work in batch])

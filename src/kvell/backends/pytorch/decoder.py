@@ -10,7 +10,7 @@ from kvell.backends.program import Program
 from kvell.backends.pytorch.batch import Batch
 from kvell.backends.pytorch.device import Kernels
 from kvell.backends.pytorch.pool import DevicePages
-from kvell.backends.pytorch.weights import Attention, Experts, GatedMlp, Linear, Norm, Weights
+from kvell.backends.pytorch.weights import Attention, Block, Experts, GatedMlp, Linear, Norm, Weights
 from kvell.kernels.routing import choose_experts
 
 
@@ -20,6 +20,8 @@ class Decoder:
     def __init__(self, program: Program, weights: Weights, kernels: Kernels) -> None:
         self._program, self._weights, self._kernels = program, weights, kernels
         self.dtype = weights.embedding.dtype
+        # At most this much is alive for a token: a few float32 copies of the residual stream, and of a block's widest.
+        self.token_bytes = 12 * (2 * weights.embedding.shape[1] + max(map(_width, weights.blocks)))
 
     def run(self, batch: Batch, pool: DevicePages) -> Tensor:
         """Stores the batch's KV, and returns its last hidden states [tokens, hidden]."""
@@ -33,8 +35,7 @@ class Decoder:
             if isinstance(block, Attention):
                 x += _norm(self._attention(block, normed, batch, turns, *next(layers)), block.after)
             elif isinstance(block, GatedMlp):
-                gate, up = _project(normed, block.gate_up).chunk(2, dim=1)
-                x += _norm(_project(silu(gate) * up, block.down), block.after)
+                x += _norm(_gated_mlp(block, normed), block.after)
             else:
                 x += self._experts(block, normed)
         return x
@@ -66,6 +67,17 @@ class Decoder:
     def _experts(self, block: Experts, x: Tensor) -> Tensor:
         weights, ids = choose_experts(_project(x, block.router), block.chosen, block.renormalize)
         return self._kernels.mix_experts(x.to(self.dtype), block.gate_up, block.down, _scaled(weights, block.gain), ids)
+
+
+def _gated_mlp(block: GatedMlp, x: Tensor) -> Tensor:
+    gate, up = _project(x, block.gate_up).chunk(2, dim=1)
+    return _project(silu(gate) * up, block.down)
+
+
+def _width(block: Block) -> int:
+    if isinstance(block, Attention):
+        return len(block.query_key_value.weight)
+    return block.down.weight.shape[1] if isinstance(block, GatedMlp) else block.chosen * sum(block.down.shape[1:])
 
 
 def _norm(x: Tensor, norm: Norm | None) -> Tensor:

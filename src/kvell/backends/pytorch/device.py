@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import math
+import os
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,8 +22,10 @@ from kvell.errors import OptionError
 from kvell.kernels import plain
 from kvell.kernels.tiles import AttentionPlan
 
+logger = logging.getLogger("kvell")
+
 _LEAST_CAPABILITY = (8, 0)  # Triton's own limit, and the first with bfloat16
-_WORKING_BYTES = 1 << 30  # of a GPU's memory stay out of every pool, for activations and sampling
+_PROBE_BYTES = 1 << 29  # well beyond any cache, and within a step's working memory
 
 
 class Kernels(Protocol):
@@ -43,8 +48,9 @@ class Device:
     kernels: Kernels = plain
     kernel_name = "pytorch"
     largest_head: float = math.inf
-    pins = False  # whether host memory is pinned for copies
-    _probe_bytes, _probe_side = 1 << 29, 1024  # well beyond the caches; a matrix that reaches full speed
+    launches_ops = False  # whether an op takes about as long as Python needs to start it, however small it is
+    _pins = False
+    _probe_side = 1024  # of a matrix that reaches full speed
 
     def __init__(self, threads: int | None) -> None:
         self.place = torch.device("cpu")
@@ -82,13 +88,21 @@ class Device:
         return torch.from_numpy(array).to(self.place, non_blocking=True)
 
     def host_buffer(self, size: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(size, dtype=dtype, device="cpu", pin_memory=self.pins)
+        """Pinned, for a GPU, as long as the system allows that."""
+        if self._pins:
+            try:
+                with self.in_use():
+                    return torch.empty(size, dtype=dtype, device="cpu", pin_memory=True)
+            except (RuntimeError, MemoryError):
+                self._pins = False
+                logger.warning("No more host memory can be pinned, so further cached pages will move more slowly.")
+        return torch.empty(size, dtype=dtype, device="cpu")
 
     def measure_limits(self, dtype: torch.dtype) -> Limits:
-        data = torch.ones(self._probe_bytes // 4, dtype=torch.float32, device=self.place)
+        reading = self._best_seconds(torch.ones(_PROBE_BYTES // 4, dtype=torch.float32, device=self.place).sum)
         matrix = torch.randn(self._probe_side, self._probe_side, dtype=dtype, device=self.place)
         operations = 2 * self._probe_side**3 / self._best_seconds(lambda: matrix @ matrix)
-        return Limits(data.nbytes / self._best_seconds(data.sum), 0, operations)
+        return Limits(_PROBE_BYTES / reading, 0, operations)
 
     def _best_seconds(self, work: Callable[[], object]) -> float:
         times = []
@@ -105,8 +119,8 @@ class Gpu(Device):
     """An NVIDIA GPU, in 16 bits."""
 
     kernel_name = "triton"
-    pins = True
-    _probe_bytes, _probe_side = 1 << 30, 8192
+    launches_ops = _pins = True
+    _probe_side = 8192
 
     def __init__(self, index: int, threads: int | None) -> None:
         from kvell.kernels import cuda
@@ -114,7 +128,9 @@ class Gpu(Device):
         super().__init__(threads)
         self.place = torch.device("cuda", index)
         self.kernels, self.largest_head = cuda, cuda.LARGEST_HEAD
-        self._copies = torch.cuda.Stream(self.place)
+        with self.in_use():
+            self._copies = torch.cuda.Stream(self.place)
+            torch.cuda.empty_cache()  # a weight cut from a dropped pool would keep all of it from being released
 
     def dtype_for(self, stored: torch.dtype) -> torch.dtype:
         return torch.float16 if stored == torch.float16 else torch.bfloat16
@@ -124,8 +140,10 @@ class Gpu(Device):
         try:
             with torch.cuda.device(self.place):
                 yield
-        except torch.OutOfMemoryError as error:
-            raise MemoryError(f"{self.place} is out of memory; lower --kv-cache") from error
+        except RuntimeError as error:
+            if "out of memory" in str(error) or "ALLOC_FAILED" in str(error):  # PyTorch, the driver or cuBLAS
+                raise MemoryError(f"{self.place} is out of memory; lower --kv-cache") from error
+            raise
 
     @contextmanager
     def copying(self) -> Iterator[None]:
@@ -137,8 +155,8 @@ class Gpu(Device):
 
     def free_memory(self) -> int:
         with self.in_use():
-            torch.cuda.empty_cache()  # what an earlier engine, or the loading of this one, has left with PyTorch
-            return max(0, torch.cuda.mem_get_info(self.place)[0] - _WORKING_BYTES)
+            torch.cuda.empty_cache()  # what loading has left with PyTorch
+            return torch.cuda.mem_get_info(self.place)[0]
 
 
 def check_gpu(index: int) -> None:
@@ -160,6 +178,8 @@ def check_gpu(index: int) -> None:
             f"cuda:{index} has compute capability {capability[0]}.{capability[1]}, and the kernels need 8.0 (Ampere) "
             "or later. Use --device cpu."
         )
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        raise OptionError("Triton needs a C compiler to launch kernels. Install gcc, or use --device cpu.")
 
 
 def to_tensor(array: NDArray[Any]) -> Tensor:

@@ -76,7 +76,6 @@ class _HostPages:
 
     def _cut(self) -> Tensor:
         if len(self._rest) < self._page_bytes:
-            with self._device.in_use():
-                self._rest = self._device.host_buffer(self._slab_bytes, torch.uint8)
+            self._rest = self._device.host_buffer(self._slab_bytes, torch.uint8)
         memory, self._rest = self._rest[: self._page_bytes], self._rest[self._page_bytes :]
         return memory

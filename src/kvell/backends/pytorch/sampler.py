@@ -14,6 +14,7 @@ from torch import Tensor
 from kvell.backends.pytorch.device import Device
 from kvell.backends.step import NO_TOKEN, Prediction, Sampling
 
+BYTES_PER_LOGIT = 80  # alive at once, when top-k and top-p apply
 _GREEDY_BELOW = 1e-5
 _MASS_UNIT = 2.0**-40  # of the likeliest token's weight. All tokens below it hold less mass than float32 resolves
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -124,27 +125,33 @@ def _draw(logits: Tensor, rows: Sequence[Row], device: Device) -> Tensor:
 
 def _race(logits: Tensor, rows: Sequence[Row], device: Device) -> Tensor:
     """Each token draws an exponential time from (seed, position, token id), and the largest weight / time wins."""
-    vocab_size, samplings = logits.shape[1], [row.sampling for row in rows]
+    samplings, ids = [row.sampling for row in rows], torch.arange(logits.shape[1], device=device.place)
+    weights = (logits / _column([each.temperature for each in samplings], np.float32, device)).exp()
+    running = weights >= _column([max(each.min_p, _MASS_UNIT) for each in samplings], np.float32, device)
+    if cut := [i for i, each in enumerate(samplings) if each.top_k > 0 or each.top_p < 1]:
+        places = device.upload(np.array(cut))
+        running[places] &= _nucleus(weights[places], [samplings[i] for i in cut], device)
 
-    def column(values: Sequence[float], dtype: type[np.generic] = np.float32) -> Tensor:
-        return device.upload(np.array(values, dtype))[:, None]
-
-    weights = (logits / column([each.temperature for each in samplings])).exp()
-    ids = torch.arange(vocab_size, device=device.place)
-    running = weights >= column([max(each.min_p, _MASS_UNIT) for each in samplings])
-    if any(each.top_k > 0 or each.top_p < 1 for each in samplings):
-        ranked, order = weights.sort(dim=1, descending=True, stable=True)
-        kept = ids < column([each.top_k if each.top_k > 0 else vocab_size for each in samplings], np.int64)
-        mass = (ranked / _MASS_UNIT).long() * kept  # integers sum alike in any order, and a GPU's order varies
-        through = mass.cumsum(1)
-        # A token stays if the mass ranked above it is below top_p.
-        share = column([each.top_p if each.top_p < 1 else 2 for each in samplings]).double()
-        kept &= through - mass < (share * through[:, -1:]).long().clamp(min=1)
-        running &= torch.empty_like(kept).scatter_(1, order, kept)
-
-    streams = _mix(column([_signed(row.sampling.seed + _GOLDEN * (row.position + 1)) for row in rows], np.int64))
-    uniform = (_shift_right(_mix(streams + ids * _signed(_GOLDEN)), 12).float() + 0.5) * 2.0**-52
+    keys = _column([_signed(row.sampling.seed + _GOLDEN * (row.position + 1)) for row in rows], np.int64, device)
+    uniform = (_shift_right(_mix(_mix(keys) + ids * _signed(_GOLDEN)), 12).float() + 0.5) * 2.0**-52
     return torch.where(running, weights / -(-uniform).log1p(), -1).argmax(1)
+
+
+def _nucleus(weights: Tensor, samplings: Sequence[Sampling], device: Device) -> Tensor:
+    """Which tokens top-k keeps, and of those top-p: each for which the mass ranked above it is below top_p."""
+    vocab_size = weights.shape[1]
+    top_k = _column([each.top_k if each.top_k > 0 else vocab_size for each in samplings], np.int64, device)
+    top_p = _column([each.top_p if each.top_p < 1 else 2 for each in samplings], np.float32, device)
+    ranked, order = weights.sort(dim=1, descending=True, stable=True)
+    kept = torch.arange(vocab_size, device=device.place) < top_k
+    mass = (ranked / _MASS_UNIT).long() * kept  # integers sum alike in any order, and a GPU's order varies
+    through = mass.cumsum(1)
+    kept &= through - mass < (top_p.double() * through[:, -1:]).long().clamp(min=1)
+    return torch.empty_like(kept).scatter_(1, order, kept)
+
+
+def _column(values: Sequence[float], dtype: type[np.generic], device: Device) -> Tensor:
+    return device.upload(np.array(values, dtype))[:, None]
 
 
 def _mix(x: Tensor) -> Tensor:

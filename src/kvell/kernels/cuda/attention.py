@@ -27,17 +27,17 @@ def attend(
     output = query.new_empty(query.shape)
     if not tiles:
         return output
-    splits, sums, totals = 1, output, output
-    if sequences.short:  # too few tiles to fill a GPU, so several programs share each one's keys
-        splits = max(1, min(_MOST_SPLITS, _ENOUGH_PROGRAMS // (tiles * kv_heads)))
-        sums = query.new_empty(tokens * heads, splits, head_dim, dtype=torch.float32)
-        totals = query.new_empty(tokens * heads, splits, 2, dtype=torch.float32)
+    # With too few tiles to fill a GPU, several programs share each one's keys, and leave their sums to `_merge`.
+    splits = max(1, min(_MOST_SPLITS, _ENOUGH_PROGRAMS // (tiles * kv_heads)))
+    parts = tokens * heads * splits if splits > 1 else 1
+    sums, totals = (query.new_empty(parts, each, dtype=torch.float32) for each in (head_dim, 2))
     _attend[tiles, kv_heads, splits](
         query,
         keys,
         values,
         plan.page_ids,
         plan.tiles,
+        output,
         sums,
         totals,
         query.stride(),
@@ -50,13 +50,12 @@ def attend(
         GROUP=sequences.group,
         PAGE_SIZE=sequences.page_size,
         CAUSAL=causal,
-        SPLIT=sequences.short,
         ROWS=sequences.tile_rows,
         KEYS=min(64, _BLOCK_BYTES // (width * keys.element_size())),
         WIDTH=width,
         num_stages=2,
     )
-    if sequences.short:
+    if splits > 1:
         _merge[(tokens * heads,)](sums, totals, output, splits, HEAD_DIM=head_dim, SPLITS=_MOST_SPLITS, WIDTH=width)
     return output
 
@@ -69,6 +68,7 @@ def _attend(
     page_ids: tl.tensor,
     tiles: tl.tensor,
     output: tl.tensor,
+    partial_sums: tl.tensor,
     totals: tl.tensor,
     query_strides: tl.tuple,
     key_strides: tl.tuple,
@@ -80,12 +80,11 @@ def _attend(
     GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     CAUSAL: tl.constexpr,
-    SPLIT: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """A program takes one tile of rows, one KV head, and every n-th block of keys. `SPLIT` leaves sums for `_merge`."""
+    """A program takes one tile of rows, one KV head, and every n-th block of keys."""
     tile = tiles + tl.program_id(0).to(tl.int64) * TILE_FIELDS
     kv_head, split, splits = tl.program_id(1).to(tl.int64), tl.program_id(2), tl.num_programs(2)
     query_count, key_count, table = tl.load(tile + 1), tl.load(tile + 2), page_ids + tl.load(tile + 3)
@@ -127,13 +126,13 @@ def _attend(
         sums = tl.dot(weights.to(some_values.dtype), some_values, sums * fading[:, None], input_precision="ieee")
 
     places = (tokens * tl.num_programs(1) * GROUP + heads) * splits + split
-    if SPLIT:
+    offsets, inside = places[:, None] * HEAD_DIM + dims[None, :], real[:, None] & in_head[None, :]
+    if splits > 1:
         tl.store(totals + 2 * places, largest, real)
         tl.store(totals + 2 * places + 1, total, real)
-        real &= total != 0
+        tl.store(partial_sums + offsets, sums, inside & (total != 0)[:, None])
     else:
-        sums /= tl.where(total == 0, 1.0, total)[:, None]
-    tl.store(output + places[:, None] * HEAD_DIM + dims[None, :], sums, real[:, None] & in_head[None, :])
+        tl.store(output + offsets, sums / tl.where(total == 0, 1.0, total)[:, None], inside)
 
 
 @triton.jit(do_not_specialize=["splits"])

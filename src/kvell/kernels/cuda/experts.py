@@ -23,9 +23,9 @@ def mix_experts(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: 
     # A *pair* is one token's use of one expert. `order` lists them expert by expert, and `borders` divides that.
     sorted_ids, order = ids.flatten().sort(stable=True)
     borders = torch.searchsorted(sorted_ids, torch.arange(experts + 1, device=ids.device))
-    rows, pairs = 16 if tokens <= SHORT_SPAN else 64, len(order)
-    tiles = min(pairs, pairs // rows + experts)  # at most; an expert leaves no more than one partly filled
     dtype = x.dtype if x.dtype == gate_up.dtype == down.dtype else torch.float32
+    rows, pairs = 64 if tokens > SHORT_SPAN and dtype.itemsize == 2 else 16, len(order)
+    tiles = min(pairs, pairs // rows + experts)  # at most; an expert leaves no more than one partly filled
 
     def multiply(inputs: Tensor, matrices: Tensor, output: Tensor, gated: bool) -> Tensor:
         _multiply[tiles, triton.cdiv(output.shape[1], _COLUMNS)](
