@@ -1,8 +1,9 @@
 """Choosing a back end, and the engine on PyTorch's CPU."""
 
+import re
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from kvell.cache.chain import Chain
 from kvell.engine.core import Engine
 from kvell.engine.options import EngineOptions
 from kvell.engine.streams import Stream
+from kvell.speculative import KVCacheModel
 from tests.support.server import Server
 
 PROMPT = list(range(3, 73))
@@ -117,3 +119,27 @@ def test_torch_cpu_leaves_the_caller_s_threads_as_they_were(tiny_model):
     with LLM(tiny_model, device="torch-cpu", threads=before + 1) as llm:
         llm.generate(PROMPT, SamplingParams(max_tokens=2))
     assert torch.get_num_threads() == before
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu", dtype=torch.bfloat16)])
+def test_the_caller_s_torch_modes_change_nothing(tiny_model, mode):
+    def results(mode):
+        with mode():
+            llm = LLM(tiny_model, device="torch-cpu", threads=1, disk_cache=0)
+            ids = (model := KVCacheModel(llm, temperature=2.0, seed=0)).generate(PROMPT, 2)
+        with llm:
+            model.generate(ids, 1)
+            return model.past_probs.tolist(), llm.generate(PROMPT, SamplingParams(temperature=0, max_tokens=2))
+
+    assert results(mode) == results(nullcontext)
+
+
+def test_a_torch_device_names_a_device():
+    assert EngineOptions(device=torch.device("cuda", 1)).device == "cuda:1"
+
+
+def test_verify_says_how_far_apart_an_inexact_back_end_is(tiny_model):
+    done = run_without([], "verify", str(tiny_model), "--device", "torch-cpu", "--threads", "1")
+    gaps = re.findall(r"DIFFERENT .* none of 200 tokens differ; logprobs up to (\S+) apart", done.stdout)
+    assert done.returncode == 1 and len(gaps) == done.stdout.count("DIFFERENT") > 0 and max(map(float, gaps)) < 0.01
+    assert done.stdout.endswith("--device cpu has none.\n")

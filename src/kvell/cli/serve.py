@@ -74,9 +74,10 @@ def _summary(engine: Engine) -> str:
 
     facts = engine.describe()
     disk = f"up to {format_size(facts['disk_cache'])} in {Folder(engine.options.cache_dir).cache_dir}"
+    host = f"host cache up to {format_size(facts['host_cache'])}, " if facts["host_cache"] else ""
     inexact = "\n  answers can vary with load on this device; kvell verify shows how much"
     return (
         f"  {engine.headline}, context {facts['max_model_len']} tokens, KV pool {format_size(facts['kv_cache'])}\n"
-        f"  disk cache {disk if facts['disk_cache'] else 'off'}, draft {facts['draft']}"
+        f"  {host}disk cache {disk if facts['disk_cache'] else 'off'}, draft {facts['draft']}"
         f"{'' if facts['device'] == 'cpu' else inexact}"
     )

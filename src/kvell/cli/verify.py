@@ -18,10 +18,12 @@ def verify(options: EngineOptions, model: Model = DEFAULT_MODEL) -> None:
     failed = False
     for verdict in verdicts(model, options):
         result = "DIFFERENT" if verdict.different else "identical" if verdict.exercised else "NOT TAKEN"
-        same = verdict.compared - verdict.different
-        row = f"{result}  {verdict.path:<44}{same} of {verdict.compared} tokens and logprobs"
+        detail = f"{verdict.compared} tokens and their logprobs"
         if verdict.different:
-            row += f" ({verdict.other_tokens} other tokens; logprobs up to {verdict.largest_gap:.1g} apart)"
-        print(row, flush=True)
+            tokens = f"{verdict.other_tokens or 'none'} of {verdict.compared} tokens differ"
+            detail = f"{tokens}; logprobs up to {verdict.largest_gap:.1g} apart"
+        print(f"{result}  {verdict.path:<44}{detail}", flush=True)
         failed |= not verdict.passed
+    if failed and options.device != "cpu":
+        print(f"On {options.device}, rounding depends on the batch, so small gaps are expected. --device cpu has none.")
     raise typer.Exit(int(failed))

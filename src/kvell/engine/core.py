@@ -75,10 +75,9 @@ class Engine:
             free_memory = backend.free_memory(limits.step_tokens)
             pages = backend.reserve_pages(pool_pages(options, context, page_bytes, free_memory))
         except MemoryError:
-            smaller = (
-                "model, --quant or --kv-cache" if options.device == "cpu" else "model or --kv-cache, or --device cpu"
-            )
-            raise OptionError(f"There is not enough memory on {options.device}. Use a smaller {smaller}.") from None
+            smaller = "model or --quant" if options.device == "cpu" else "model or --device cpu"
+            advice = f"Lower --kv-cache, or use a smaller {smaller}."
+            raise OptionError(f"There is not enough memory on {options.device}. {advice}") from None
         self.max_model_len = min(context, len(pages) * PAGE_TOKENS)
         if self.max_model_len < context:
             message = "The KV pool (%s) lowers the context from %d to %d tokens. Raise --kv-cache for more."
@@ -120,9 +119,9 @@ class Engine:
     def headline(self) -> str:
         """What runs the model, for people."""
         facts, options = self._facts, self.options
-        where = "" if options.device == "cpu" else f"{options.device}, {facts['dtype']}, "
+        where = options.device if options.device == "cpu" else f"{options.device}, {facts['dtype']}"
         threads = "" if on_gpu(options) else f", threads {facts['threads']}"
-        return f"{where}quant {options.quant}, {facts['isa']} kernels{threads}"
+        return f"{where}, quant {options.quant}, {facts['isa']} kernels{threads}"
 
     def describe(self) -> dict[str, Any]:
         shown = ("quant", "max_num_seqs", "max_waiting", "slo_ttft_ms", "slo_tbt_ms", "role")

@@ -80,6 +80,7 @@ class EngineOptions:
     cluster_key: str | None = _option(None, "SECRET", "Shared by peers and routers; needed beyond loopback.")
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "device", str(self.device))  # it may be a torch.device
         object.__setattr__(self, "peer", _peer_urls(self.peer))
         for option in fields(self):
             value, flag, about = getattr(self, option.name), flag_name(option.name), option.metadata
@@ -96,7 +97,7 @@ class EngineOptions:
                 raise OptionError(f"{flag} must be a name or a path, not {value!r}.")
             if about["kind"] == "SECRET" and not (isinstance(value, str) and value and value.isprintable()):
                 raise OptionError(f"{flag} must be printable text, and not empty.")
-            if about["kind"] == "DEVICE" and not (isinstance(value, str) and _DEVICE.fullmatch(value)):
+            if about["kind"] == "DEVICE" and not _DEVICE.fullmatch(value):
                 raise OptionError(f"{flag} must be one of auto, cpu, cuda, cuda:N, torch-cpu, not {value!r}.")
             if "choices" in about and value not in about["choices"]:
                 raise OptionError(f"{flag} must be one of {', '.join(about['choices'])}, not {value!r}.")

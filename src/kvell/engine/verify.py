@@ -35,7 +35,7 @@ class Verdict:
     path: str
     compared: int  # tokens, each with its logprob and those of the likeliest tokens
     different: int
-    other_tokens: int  # of those, how many are not even the same token
+    other_tokens: int  # of the different, how many are not even the same token
     largest_gap: float  # between logprobs, as long as a request's tokens were the same
     exercised: bool = True  # False if the path was not taken, so that equality proves nothing
 

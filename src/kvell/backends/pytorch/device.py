@@ -25,6 +25,7 @@ from kvell.kernels.tiles import AttentionPlan
 logger = logging.getLogger("kvell")
 
 _LEAST_CAPABILITY = (8, 0)  # Triton's own limit, and the first with bfloat16
+_NO_MEMORY = ("can't allocate memory", "out of memory", "ALLOC_FAILED")  # as the CPU, CUDA and cuBLAS say it
 _PROBE_BYTES = 1 << 29  # well beyond any cache, and within a step's working memory
 
 
@@ -61,17 +62,14 @@ class Device:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Makes this the calling thread's device. Running out of memory raises `MemoryError`."""
-        earlier = torch.get_num_threads()
-        torch.set_num_threads(self.threads)
+        """Makes this the calling thread's device, whatever modes it is in. Lack of memory raises `MemoryError`."""
         try:
-            yield
+            with self._selected(), torch.inference_mode(False), torch.autocast(self.place.type, enabled=False):
+                yield
         except RuntimeError as error:
-            if "can't allocate memory" in str(error):  # PyTorch has no class for it
-                raise MemoryError from error
+            if any(words in str(error) for words in _NO_MEMORY):
+                raise MemoryError(f"{self.place} is out of memory; lower --kv-cache") from error
             raise
-        finally:
-            torch.set_num_threads(earlier)
 
     @contextmanager
     def copying(self) -> Iterator[None]:
@@ -103,6 +101,15 @@ class Device:
         matrix = torch.randn(self._probe_side, self._probe_side, dtype=dtype, device=self.place)
         operations = 2 * self._probe_side**3 / self._best_seconds(lambda: matrix @ matrix)
         return Limits(_PROBE_BYTES / reading, 0, operations)
+
+    @contextmanager
+    def _selected(self) -> Iterator[None]:
+        earlier = torch.get_num_threads()
+        torch.set_num_threads(self.threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(earlier)
 
     def _best_seconds(self, work: Callable[[], object]) -> float:
         times = []
@@ -136,14 +143,9 @@ class Gpu(Device):
         return torch.float16 if stored == torch.float16 else torch.bfloat16
 
     @contextmanager
-    def in_use(self) -> Iterator[None]:
-        try:
-            with torch.cuda.device(self.place):
-                yield
-        except RuntimeError as error:
-            if "out of memory" in str(error) or "ALLOC_FAILED" in str(error):  # PyTorch, the driver or cuBLAS
-                raise MemoryError(f"{self.place} is out of memory; lower --kv-cache") from error
-            raise
+    def _selected(self) -> Iterator[None]:
+        with torch.cuda.device(self.place):
+            yield
 
     @contextmanager
     def copying(self) -> Iterator[None]:
