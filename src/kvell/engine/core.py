@@ -68,9 +68,8 @@ class Engine:
 
         try:
             backend = open_backend(model.program, options)
-            draft_backend = (
-                open_draft_backend(options, draft_model) if draft_model else None
-            )  # before the pool is sized
+            # All weights come first, since the pool is sized from what they leave.
+            draft_backend = open_draft_backend(options, draft_model) if draft_model else None
             page_bytes = backend.layout.page_bytes
             free_memory = backend.free_memory(limits.step_tokens)
             pages = backend.reserve_pages(pool_pages(options, context, page_bytes, free_memory))
