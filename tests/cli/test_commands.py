@@ -60,7 +60,7 @@ main()
 def test_flags_beat_variables_and_the_last_flag_wins(tiny_model):
     env = {"KVELL_QUANT": "none", "KVELL_MAX_MODEL_LEN": "100", "KVELL_SERVED_MODEL_NAME": "mine"}
     with Server("--max-model-len", "200", "--max-model-len", "300", model=tiny_model, env=env) as server:
-        assert re.search(r"Serving mine at .*\n  quant none, .* context 300 tokens", server.log())
+        assert re.search(r"Serving mine at .*\n  cpu, quant none, .* context 300 tokens", server.log())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="affinity is Linux's")
