@@ -21,6 +21,10 @@ class RequestError(KvellError, ValueError):
         self.param = param
 
 
+class ContextLengthError(RequestError):
+    """The prompt, or the prompt with the answer that it asks for, is longer than the context."""
+
+
 class QueueFullError(KvellError):
     """Too many requests are waiting. The same request may succeed later."""
 

@@ -25,7 +25,7 @@ from kvell.engine.options import EngineOptions, format_size
 from kvell.engine.sizing import context_wanted, pool_pages, step_cost, step_limits
 from kvell.engine.stats import Stats
 from kvell.engine.tiers import borrower, lower_tiers, tier_stats
-from kvell.errors import EngineStoppedError, OptionError, RequestError
+from kvell.errors import ContextLengthError, EngineStoppedError, OptionError, RequestError
 from kvell.models import find_model, load_model
 from kvell.sampling.grammar import Grammars, Guide
 from kvell.sampling.params import SamplingParams
@@ -225,10 +225,10 @@ class Engine:
         # Clients recognise an overflow by "maximum context length".
         overflow = f"This model's maximum context length is {self.max_model_len} tokens. The prompt has {prompt_tokens}"
         if room < (params.max_tokens != 0):
-            raise RequestError(f"{overflow}, which leaves no room for an answer. Shorten it.", "prompt")
+            raise ContextLengthError(f"{overflow}, which leaves no room for an answer. Shorten it.", "prompt")
         for name in ("max_tokens", "min_tokens"):
             if (wanted := getattr(params, name) or 0) > room:
-                raise RequestError(f"{overflow}, so {name} can be at most {room}, not {wanted}.", name)
+                raise ContextLengthError(f"{overflow}, so {name} can be at most {room}, not {wanted}.", name)
         if params.max_tokens is not None:
             return params.max_tokens
         return max(params.min_tokens, min(room, self._model.max_new_tokens or room))

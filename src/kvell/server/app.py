@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -18,13 +17,11 @@ from kvell.cache.peer.messages import PATH as OFFER_PATH
 from kvell.engine.core import Engine
 from kvell.errors import EngineStoppedError, KvellError
 from kvell.server import chat, completions, messages, responses, tokens
-from kvell.server.answer import Answer
 from kvell.server.auth import RequireKey, tenant_of
-from kvell.server.body import parse_body, read_body
 from kvell.server.cluster import Cluster
-from kvell.server.generation import Generation
-from kvell.server.openapi import BodyRoute, openapi_route
-from kvell.server.schemas import AnyBody, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from kvell.server.intake import Intake
+from kvell.server.openapi import openapi_route
+from kvell.server.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from kvell.server.settings import ServerSettings
 from kvell.server.status import status_routes
 from kvell.server.wire import Json, UnknownModelError, answer_error, json_response
@@ -33,18 +30,19 @@ from kvell.server.wire import Json, UnknownModelError, answer_error, json_respon
 def create_app(engine: Engine, cluster: Cluster, settings: ServerSettings) -> Starlette:
     """An ASGI application over `engine` and `cluster`, which the caller goes on owning and must close."""
     service = _Service(engine, cluster, settings.name)
+    intake = Intake(engine, cluster, service.check_model)
     routes = [
-        service.post("/v1/chat/completions", ChatBody, chat.translate),
-        service.post("/v1/completions", CompletionBody, completions.translate),
-        service.post("/v1/messages", messages.MessagesBody, messages.translate),
-        service.post("/v1/messages/count_tokens", messages.CountTokensBody, messages.count_tokens),
-        service.post("/v1/responses", responses.ResponsesBody, responses.translate),
-        service.post("/v1/chat/completions/render", ChatBody, tokens.render_chat),
-        service.post("/v1/completions/render", CompletionBody, tokens.render_completion),
-        service.post("/v1/messages/render", messages.MessagesBody, tokens.render_with(messages.translate)),
-        service.post("/v1/responses/render", responses.ResponsesBody, tokens.render_with(responses.translate)),
-        service.post("/tokenize", TokenizeBody, tokens.tokenize),
-        service.post("/detokenize", DetokenizeBody, tokens.detokenize),
+        intake.post("/v1/chat/completions", ChatBody, chat.translate),
+        intake.post("/v1/completions", CompletionBody, completions.translate),
+        intake.post("/v1/messages", messages.MessagesBody, messages.translate),
+        intake.post("/v1/messages/count_tokens", messages.CountTokensBody, messages.count_tokens),
+        intake.post("/v1/responses", responses.ResponsesBody, responses.translate),
+        intake.post("/v1/chat/completions/render", ChatBody, tokens.render_chat),
+        intake.post("/v1/completions/render", CompletionBody, tokens.render_completion),
+        intake.post("/v1/messages/render", messages.MessagesBody, tokens.render_with(messages.translate)),
+        intake.post("/v1/responses/render", responses.ResponsesBody, tokens.render_with(responses.translate)),
+        intake.post("/tokenize", TokenizeBody, tokens.tokenize),
+        intake.post("/detokenize", DetokenizeBody, tokens.detokenize),
         Route("/v1/models", service.models),
         Route("/v1/models/{name:path}", service.model),
         Route("/health", service.health),
@@ -76,26 +74,6 @@ class _Service:
         self._engine, self._cluster, self._name = engine, cluster, name
         self._created = int(time.time())
 
-    def post(self, path: str, schema: type[AnyBody], handle: Callable[[Engine, AnyBody], object]) -> Route:
-        """A route with a JSON body. `handle` runs in a thread, and returns a generation to run or the JSON to send."""
-
-        def prepare(data: bytes, tenant: str | None) -> Response:
-            body = parse_body(data, schema)
-            body.model, body.tenant = self._check_model(body.model or self._name), tenant
-            result = handle(self._engine, body)
-            if not isinstance(result, Generation):
-                return json_response(result)
-            transfer = getattr(body, "kv_transfer_params", None)
-            hand_over = (
-                self._cluster.hand_over(len(result.prompts[0])) if transfer and transfer.do_remote_decode else None
-            )
-            return Answer(self._engine, result, hand_over)
-
-        async def endpoint(request: Request) -> Response:
-            return await asyncio.to_thread(prepare, await read_body(request), tenant_of(request.scope))
-
-        return BodyRoute(path, endpoint, schema)
-
     def needs_no_key(self, request: Request) -> bool:
         """Load balancers and scrapers carry no key, and peers and routers have the cluster's."""
         path = request.scope["path"]
@@ -107,7 +85,7 @@ class _Service:
         return json_response({"object": "list", "data": [self._model_card()]})
 
     async def model(self, request: Request) -> Response:
-        self._check_model(request.path_params["name"] or self._name)
+        self.check_model(request.path_params["name"])
         return json_response(self._model_card())
 
     async def health(self, request: Request) -> Response:
@@ -129,10 +107,11 @@ class _Service:
         await asyncio.to_thread(self._engine.reset_prefix_cache, tenant_of(request.scope))
         return json_response({"success": True})
 
-    def _check_model(self, name: str) -> str:
-        if name != self._name:
+    def check_model(self, name: str | None) -> str:
+        """The name that the answer carries."""
+        if name and name != self._name:
             raise UnknownModelError(f"The model {name!r:.200} is not served here; use {self._name!r}.", "model")
-        return name
+        return self._name
 
     def _model_card(self) -> Json:
         return {

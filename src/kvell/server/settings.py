@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
     name: str  # of the model, in the API
+    aliases: Sequence[str] = ()  # other names that requests may give; "*" stands for any
     host: str  # the IP address that is bound
     port: int
     api_keys: Sequence[str] = field(default=(), repr=False)
@@ -19,6 +20,9 @@ class ServerSettings:
     @property
     def loopback(self) -> bool:
         return ipaddress.ip_address(self.host).is_loopback
+
+    def serves(self, name: str) -> bool:
+        return "*" in self.aliases or name.casefold() in map(str.casefold, (self.name, *self.aliases))
 
     def authority(self, port: int | str) -> str:
         return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"

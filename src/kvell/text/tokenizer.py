@@ -10,7 +10,7 @@ from typing import Any
 
 import tokenizers
 
-from kvell.errors import ModelError, RequestError
+from kvell.errors import ContextLengthError, ModelError, RequestError
 from kvell.text.files import named_tokens, read_settings, read_text
 
 _WINDOW = 32_768  # characters tokenised at a time when a text may be far too long
@@ -58,7 +58,7 @@ class Tokenizer:
             ) from None
         if limit is not None and len(text) > _WINDOW and self._is_far_beyond(text, limit):
             message = f"The prompt has {len(text)} characters, far beyond a maximum context length of {limit} tokens."
-            raise RequestError(message, "prompt")
+            raise ContextLengthError(message, "prompt")
         return self._encode(text, add_special_tokens)
 
     def offsets(self, text: str, add_special_tokens: bool = True) -> list[int]:
