@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from kvell.errors import RequestError
 
@@ -19,11 +20,41 @@ MAX_SALT_LENGTH = 1024  # characters
 MAX_CONSTRAINT_LENGTH = 1 << 20  # bytes, as JSON
 
 
+class Range(NamedTuple):
+    """The values of a numeric field. Both bounds are allowed, and `high` is infinite where there is none."""
+
+    kind: Literal["integer", "number"]  # as in JSON Schema
+    low: float
+    high: float = math.inf
+
+
+RANGES: Mapping[str, Range] = {
+    "n": Range("integer", 1, MAX_CHOICES),
+    "max_tokens": Range("integer", 0),
+    "min_tokens": Range("integer", 0),
+    "temperature": Range("number", 0, 100),
+    "top_p": Range("number", 0, 1),
+    "top_k": Range("integer", -1),
+    "min_p": Range("number", 0, 1),
+    "repetition_penalty": Range("number", 0.01, 100),
+    "presence_penalty": Range("number", -2, 2),
+    "frequency_penalty": Range("number", -2, 2),
+    "logit_bias": Range("number", -100, 100),  # of each bias
+    "seed": Range("integer", -(2**63), 2**64 - 1),
+    "stop_token_ids": Range("integer", 0),  # of each id
+    "logprobs": Range("integer", 0, MAX_LOGPROBS),
+    "prompt_logprobs": Range("integer", 0, MAX_LOGPROBS),
+    "priority": Range("integer", -(2**63), 2**63 - 1),
+    "slo_ttft_ms": Range("number", 0.001),
+    "slo_tbt_ms": Range("number", 0.001),
+}
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """Settings of one request. A sampling field left at None takes its value from the model's generation_config.json.
 
-    Raises `RequestError` if a value is out of range.
+    NumPy's scalars and arrays count as numbers and lists. Raises `RequestError` if a value is out of range.
     """
 
     n: int = 1
@@ -53,36 +84,74 @@ class SamplingParams:
     slo_tbt_ms: float | None = None  # target for the longest pause between tokens; None: the engine's
 
     def __post_init__(self) -> None:
-        _check_integer("n", self.n, 1, MAX_CHOICES)
-        _check_integer("min_tokens", self.min_tokens, 0)
-        _check_integer("priority", self.priority, -(2**63), 2**63 - 1)
-        _check_number("presence_penalty", self.presence_penalty, -2, 2)
-        _check_number("frequency_penalty", self.frequency_penalty, -2, 2)
-        for name, check, low, high in _OPTIONAL_RANGES:
-            if (value := getattr(self, name)) is not None:
-                check(name, value, low, high)
+        # Copies, so that a caller who reuses a list cannot change a running request.
+        for spec in fields(self):
+            value = getattr(self, spec.name)
+            if value is not None or spec.default is not None:
+                object.__setattr__(self, spec.name, _checked(spec.name, _builtin(value)))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             message = f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})."
             raise RequestError(message, "min_tokens")
-        salt = self.cache_salt
-        if salt is not None and not (isinstance(salt, str) and len(salt) <= MAX_SALT_LENGTH):
-            raise RequestError(f"cache_salt must be a string of at most {MAX_SALT_LENGTH} characters.", "cache_salt")
-        # Copies, so that a caller who reuses a list cannot change a running request.
-        object.__setattr__(self, "stop", _stop_strings(self.stop))
-        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
-        object.__setattr__(self, "logit_bias", dict(self.logit_bias or {}))
-        if self.structured_outputs is not None:
-            object.__setattr__(self, "structured_outputs", _constraint(self.structured_outputs))
-            if self.min_tokens:
-                raise RequestError(
-                    "min_tokens cannot be used with a constraint, which may have to end sooner.", "min_tokens"
-                )
-        for token in self.stop_token_ids:
-            _check_integer("stop_token_ids", token, 0)
-        for token, bias in self.logit_bias.items():
-            if not isinstance(token, Integral):
-                raise RequestError(f"logit_bias keys must be integer token ids, not {token!r:.40}.", "logit_bias")
-            _check_number("logit_bias", bias, -100, 100)
+        if self.structured_outputs is not None and self.min_tokens:
+            message = "min_tokens cannot be used with a constraint, which may have to end sooner."
+            raise RequestError(message, "min_tokens")
+
+
+def _builtin(value: Any) -> Any:
+    """Python's own number or list for a scalar or array of NumPy or PyTorch."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _checked(name: str, value: Any) -> object:
+    """The value of a field, in the one form that the engine reads."""
+    match name:
+        case "stop":
+            return _stop_strings(value)
+        case "stop_token_ids":
+            return tuple(_number(name, _builtin(token)) for token in _items(name, value))
+        case "logit_bias":
+            return _biases(value)
+        case "structured_outputs":
+            return _constraint(value)
+        case "cache_salt":
+            if not (isinstance(value, str) and len(value) <= MAX_SALT_LENGTH):
+                raise RequestError(f"cache_salt must be a string of at most {MAX_SALT_LENGTH} characters.", name)
+            return value
+    if name in RANGES:
+        return _number(name, value)
+    if value not in (True, False, None):
+        raise RequestError(f"{name} must be True or False, not {value!r:.40}.", name)
+    return bool(value)
+
+
+def _number(name: str, value: Any) -> float:
+    kind, low, high = RANGES[name]
+    whole = kind == "integer"
+    numeric = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    if not (numeric and low <= value <= high):
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise RequestError(f"{name} must be {'an' if whole else 'a'} {kind} {bounds}, not {value!r:.40}.", name)
+    return int(value) if whole else math.inf if value > sys.float_info.max else float(value)
+
+
+def _items(name: str, value: object) -> tuple[Any, ...]:
+    if isinstance(value, Iterable):
+        return tuple(value)
+    if value:
+        raise RequestError(f"{name} must be a list, not {value!r:.40}.", name)
+    return ()
+
+
+def _biases(given: Any) -> dict[int, float]:
+    name = "logit_bias"
+    try:
+        pairs = [(_builtin(token), _builtin(bias)) for token, bias in dict(given or {}).items()]
+    except (TypeError, ValueError):
+        raise RequestError(f"{name} must map token ids to biases, not {given!r:.40}.", name) from None
+    for token, _ in pairs:
+        if not isinstance(token, Integral):
+            raise RequestError(f"{name} keys must be integer token ids, not {token!r:.40}.", name)
+    return {int(token): _number(name, bias) for token, bias in pairs}
 
 
 def _constraint(given: object) -> dict[str, Any]:
@@ -111,36 +180,10 @@ def _constraint(given: object) -> dict[str, Any]:
     raise RequestError(f"{name} {message}.", name)
 
 
-def _stop_strings(stop: Sequence[str] | None) -> tuple[str, ...]:
-    strings = (stop,) if isinstance(stop, str) else tuple(stop or ())
+def _stop_strings(stop: object) -> tuple[str, ...]:
+    strings = (stop,) if isinstance(stop, str) else _items("stop", stop)
     if len(strings) > MAX_STOP_STRINGS:
         raise RequestError(f"stop has {len(strings)} strings; the limit is {MAX_STOP_STRINGS}.", "stop")
     if not all(isinstance(string, str) and len(string) <= MAX_STOP_LENGTH for string in strings):
         raise RequestError(f"stop must hold strings of at most {MAX_STOP_LENGTH} characters.", "stop")
     return tuple(filter(None, strings))  # clients send "" to mean "none"
-
-
-def _check_number(name: str, value: float, low: float, high: float = math.inf, kind: type = Real) -> None:
-    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:
-        noun = "an integer" if kind is Integral else "a number"
-        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise RequestError(f"{name} must be {noun} {bounds}, not {value!r:.40}.", name)
-
-
-def _check_integer(name: str, value: float, low: float, high: float = math.inf) -> None:
-    _check_number(name, value, low, high, Integral)
-
-
-_OPTIONAL_RANGES = (
-    ("max_tokens", _check_integer, 0, math.inf),
-    ("temperature", _check_number, 0, 100),
-    ("top_p", _check_number, 0, 1),
-    ("top_k", _check_integer, -1, math.inf),
-    ("min_p", _check_number, 0, 1),
-    ("repetition_penalty", _check_number, 0.01, 100),
-    ("slo_ttft_ms", _check_number, 0.001, math.inf),
-    ("slo_tbt_ms", _check_number, 0.001, math.inf),
-    ("seed", _check_integer, -(2**63), 2**64 - 1),
-    ("logprobs", _check_integer, 0, MAX_LOGPROBS),
-    ("prompt_logprobs", _check_integer, 0, MAX_LOGPROBS),
-)
