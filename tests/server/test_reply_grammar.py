@@ -12,14 +12,14 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from kvell.sampling.grammar import Grammars
 from kvell.server.constraints import Constraint
 from kvell.server.grammar import arguments_schema, reply_grammar
-from kvell.server.tools import Toolbox
+from kvell.server.tools import Tool, Toolbox
 from kvell.text.calls import GLM, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS
 from kvell.text.reply import Expected, ReplyParser
 
 FORMATS = [HERMES, LLAMA, GRANITE, MISTRAL, MISTRAL_ARGS, GLM]
 MARKERS = sorted({"<think>", "</think>", *(marker for form in FORMATS for marker in form.markers)})
 PARAMETERS = {"properties": {"a": {"$ref": "#/$defs/a"}}, "required": ["a"], "$defs": {"a": {"enum": [1, "}"]}}}
-FUNCTIONS = {name: {"name": name, "parameters": PARAMETERS} for name in ("get", "get_all")}
+FUNCTIONS = {name: Tool({"name": name, "parameters": PARAMETERS}) for name in ("get", "get_all")}
 END = 0
 
 each_kind_of_marker = pytest.mark.parametrize("kind", ["text", "added", "special"])
@@ -40,7 +40,7 @@ def vocabulary(kind):
 def walk(kind, expected, answer=None, *, begin="", spelled=False, seed=0):
     """The parts of a reply that starts with `begin` and goes on at random."""
     tokenizer, grammars, added = vocabulary(kind)
-    box = Toolbox([], FUNCTIONS if expected.calls else {}, expected.forced)
+    box = Toolbox(FUNCTIONS, FUNCTIONS if expected.calls else {}, expected.forced)
     guide = grammars.guide(json.dumps({"grammar": reply_grammar(expected, box, answer, added)}))
     rng, given, tokens = random.Random(seed), (vocabulary("text")[0] if spelled else tokenizer).encode(begin).ids, []
     while END not in tokens:

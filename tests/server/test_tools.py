@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.server.calls import CHAT, body, error_of, generate, gist, post, streamed_choice
+from tests.server.calls import CHAT, CONTEXT, body, error_of, generate, gist, post, streamed_choice
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 TOOLS = [
@@ -56,14 +56,68 @@ def test_each_choice_has_calls_of_its_own(client):
     assert len({call.id for choice in choices for call in choice.message.tool_calls}) == 2
 
 
-def test_tools_are_in_the_prompt_unless_the_choice_is_none(server):
-    def prompt(**fields):
-        tokens = post(server, f"{CHAT}/render", **ASK, **fields)["token_ids"]
-        assert tokens == post(server, "/tokenize", **ASK, **fields)["tokens"]
-        return post(server, "/detokenize", tokens=tokens)["prompt"]
+def prompt(server, **fields):
+    tokens = post(server, f"{CHAT}/render", **ASK | fields)["token_ids"]
+    assert tokens == post(server, "/tokenize", **ASK | fields)["tokens"]
+    return post(server, "/detokenize", tokens=tokens)["prompt"]
 
-    assert "clock" in prompt()
-    assert "clock" not in prompt(tool_choice="none")
+
+def allowing(mode, *tools):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(tools)}}
+
+
+@pytest.mark.parametrize("choice", ["none", "required", named("weather"), allowing("auto", named("weather"))])
+def test_the_choice_leaves_the_prompt_as_it_is(server, choice):
+    assert "clock" in prompt(server)
+    assert prompt(server, tool_choice=choice) == prompt(server)
+
+
+def test_with_the_choice_none_no_call_is_made(server):
+    call = '<tool_call>{"name": "clock", "arguments": {}}</tool_call>'
+    (choice,) = generate(server, CHAT, tools=TOOLS, tool_choice="none", guided_choice=[call], max_tokens=60)["choices"]
+    assert (choice["finish_reason"], choice["message"]) == ("stop", {"role": "assistant", "content": call})
+
+
+def test_hosted_tools_are_left_out_unless_they_are_forced(server):
+    hosted = {"type": "web_search"}
+    assert prompt(server, tools=[hosted, *TOOLS], tool_choice=allowing("auto", hosted)) == prompt(server)
+    for choice in (hosted, "required", allowing("required", hosted)):
+        response = server.http.post(CHAT, json=body(CHAT, tools=[hosted], tool_choice=choice))
+        assert error_of(response)["param"] == "tool_choice"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        {"name": 'say "100%" \\ é'},
+        {"name": "clock", "description": ["a", "list"]},
+        {"name": "f", "parameters": True},
+        {"name": "f", "parameters": {"type": "string"}},
+    ],
+)
+def test_an_odd_tool_can_be_offered_and_called(client, function):
+    request = ASK | {"tools": [*TOOLS, {"function": function}]}
+    client.chat.completions.create(**request, max_tokens=1)
+    (call,) = (
+        client.chat.completions.create(**request, tool_choice=named(function["name"])).choices[0].message.tool_calls
+    )
+    assert (call.function.name, call.function.arguments) == (function["name"], "{}")
+
+
+def test_a_custom_tool_is_shown_as_a_function_of_its_input(server):
+    grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "[0-9]+"}}
+    custom = {"type": "custom", "custom": {"name": "count", "description": "Counts.", "format": grammar}}
+    parameters = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+    description = "Counts.\n\nThe input must match this regular expression:\n[0-9]+"
+    function = {"function": {"name": "count", "description": description, "parameters": parameters}}
+    choice = {"type": "custom", "custom": {"name": "count"}}
+    assert prompt(server, tools=[custom], tool_choice=choice) == prompt(server, tools=[function])
+
+
+def test_a_limit_beyond_the_context_is_lowered(server):
+    messages = [{"role": "user", "content": "a " * (CONTEXT - 50)}]
+    reply = generate(server, CHAT, messages=messages, max_tokens=32_000, ignore_eos=True)
+    assert (reply["choices"][0]["finish_reason"], reply["usage"]["total_tokens"]) == ("length", CONTEXT)
 
 
 def test_only_a_schema_that_must_be_enforced_is_refused(server):

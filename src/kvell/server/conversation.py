@@ -1,7 +1,8 @@
-"""From a conversation, in whichever API it came, to a prompt, its parameters and what the reply may hold."""
+"""A chat's one pass, in whichever API it came: its body is read, its prompt rendered, its reply constrained."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,7 +16,7 @@ from kvell.server.grammar import arguments_schema, reply_grammar
 from kvell.server.schemas import ChatBody, TemplateFields
 from kvell.server.tools import Toolbox, toolbox
 from kvell.server.translate import check_length, renamed, sampling_params, template_arguments
-from kvell.text.calls import END_THINK, THINK, CallFormat
+from kvell.text.calls import CallFormat
 from kvell.text.dialect import Dialect
 from kvell.text.reply import Expected
 
@@ -26,45 +27,66 @@ _dialects: WeakKeyDictionary[Engine, Dialect] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
+class Chat:
+    """All that a prompt is rendered from."""
+
+    messages: Sequence[Any]
+    tools: Toolbox
+    options: Mapping[str, Any]  # for the template
+
+    @classmethod
+    def read(cls, messages: Sequence[Any], body: TemplateFields) -> Chat:
+        return cls(tuple(messages), toolbox(body), template_arguments(body))
+
+    def followed_by(self, *messages: Any, **options: Any) -> Chat:
+        return replace(self, messages=(*self.messages, *messages), options={**self.options, **options})
+
+    def render(self, engine: Engine) -> str:
+        """`tool_choice` leaves the prompt as it is, and so keeps its cache, wherever a grammar can enforce it."""
+        dialect, box = _dialect(engine), self.tools
+        shown = box.allowed if box.narrowed and not (box.forced or dialect.calls.start) else box.offered
+        tools = [{"type": "function", "function": tool.function} for tool in shown.values()]
+        return dialect.render(self.messages, tools=tools, **self.options)
+
+
+@dataclass(frozen=True)
 class Turn:
+    chat: Chat
     prompt: list[int]
     params: SamplingParams
     expected: Expected
+    cut_by_context: bool  # a reply that ends for its length has filled the context, not met the request's limit
 
     def generation(self, stream: bool, writer: Writer) -> Generation:
         return Generation(prompts=[self.prompt], params=self.params, stream=stream, writer=writer)
 
     def within(self, context: int) -> Turn:
-        """With `max_tokens` lowered to the room that the prompt leaves."""
-        room = max(context - len(self.prompt), 1)
-        limit = self.params.max_tokens
-        return replace(self, params=replace(self.params, max_tokens=limit and min(limit, room)))
+        """With `max_tokens` lowered to the room that the prompt leaves, as `prepare` gives it."""
+        limit, room = self.params.max_tokens, max(context - len(self.prompt), 1)
+        if limit is not None and limit <= room:
+            return self
+        # If even min_tokens has no room, the engine says so.
+        lowered = None if limit is None or self.params.min_tokens > room else room
+        return replace(self, params=replace(self.params, max_tokens=lowered), cut_by_context=True)
 
 
 def prepare(engine: Engine, body: ChatBody) -> Turn:
     params = sampling_params(body, default_max_tokens=None, logprobs=body.top_logprobs if body.logprobs else None)
-    box, answer, dialect = toolbox(body), requested_constraint(body), _dialect(engine)
-    text = render(engine, body.messages, body)
+    chat, answer = Chat.read(body.messages, body), requested_constraint(body)
+
+    text = chat.render(engine)
     prompt = _encode(engine, text)
-    expected = Expected(
-        thinking=dialect.thinking(text),
-        calls=dialect.calls if box.allowed else None,
-        # A call without a marker would have escaped a strict tool's grammar, as free text.
-        names=frozenset(() if _strict(dialect.calls, box) and not answer else box.allowed),
-        forced=box.forced,
-        parallel=body.parallel_tool_calls and not box.single,
-    )
-    if body.continue_final_message and expected.thinking == "maybe":
-        expected = replace(expected, thinking="never")
-    markers = [*(expected.calls.markers if expected.calls else ())]
-    markers += (THINK, END_THINK) if expected.thinking != "never" else ()
-    if any(engine.tokenizer.added_ids.get(marker) in engine.tokenizer.special_ids for marker in markers):
+
+    expected = _expected(_dialect(engine), chat, text, answered=bool(answer), parallel=body.parallel_tool_calls)
+    if any(engine.tokenizer.added_ids.get(marker) in engine.tokenizer.special_ids for marker in expected.markers):
         params = replace(params, skip_special_tokens=False)
-    return Turn(prompt, _constrained(engine, params, expected, box, answer), expected)
+    params = _constrained(engine, params, expected, chat.tools, answer)
+    # Agents name a limit far beyond a small model's context.
+    return Turn(chat, prompt, params, expected, cut_by_context=False).within(engine.max_model_len)
 
 
 def render(engine: Engine, messages: list[Any], body: TemplateFields) -> str:
-    return _dialect(engine).render(messages, tools=toolbox(body).shown, **template_arguments(body))
+    return Chat.read(messages, body).render(engine)
 
 
 def encode(engine: Engine, body: ChatBody) -> list[int]:
@@ -90,17 +112,30 @@ def _encode(engine: Engine, text: str) -> list[int]:
     return prompt
 
 
-def _strict(form: CallFormat, box: Toolbox) -> bool:
+def _expected(dialect: Dialect, chat: Chat, prompt: str, *, answered: bool, parallel: bool) -> Expected:
+    box, thinking = chat.tools, dialect.thinking(prompt)
+    # A call without a marker would have escaped a strict tool's grammar, as free text.
+    escapes = dialect.calls.start and not answered and any(tool.strict for tool in box.allowed.values())
+    return Expected(
+        thinking="never" if thinking == "maybe" and chat.options["continue_final_message"] else thinking,
+        calls=dialect.calls if box.allowed else None,
+        names=frozenset(() if escapes else box.allowed),
+        forced=box.forced,
+        parallel=parallel and not box.single,
+    )
+
+
+def _guides_calls(form: CallFormat | None, box: Toolbox) -> bool:
     """Without a marker that opens the calls, a grammar could not tell them from free text."""
-    return bool(form.start) and any(function.get("strict") for function in box.allowed.values())
+    return bool(form and form.start) and (box.narrowed or any(tool.strict for tool in box.allowed.values()))
 
 
 def _constrained(
     engine: Engine, params: SamplingParams, expected: Expected, box: Toolbox, answer: Constraint | None
 ) -> SamplingParams:
     alone = checked(engine, params, answer)  # even if it is then embedded, so that its faults are told as its own
-    strict = expected.calls and _strict(expected.calls, box)
-    if not (box.forced or strict or (answer and (expected.calls or expected.thinking != "never"))):
+    embedded = answer and (expected.calls or expected.thinking != "never")
+    if not (box.forced or embedded or _guides_calls(expected.calls, box)):
         return alone
     grammar = reply_grammar(expected, box, answer, engine.tokenizer.added_ids)
     field = answer.field if answer and not box.allowed else "tools"
@@ -108,11 +143,6 @@ def _constrained(
         return checked(engine, params, Constraint(field, "grammar", grammar))
     except RequestError as error:
         if error.param == "tools":
-            _blame_a_tool(engine, params, box)
+            for tool in box.allowed.values():
+                checked(engine, params, Constraint(tool.where, "json", arguments_schema(tool.function)))
         raise
-
-
-def _blame_a_tool(engine: Engine, params: SamplingParams, box: Toolbox) -> None:
-    for number, function in enumerate(tool["function"] for tool in box.shown):
-        if function["name"] in box.allowed:
-            checked(engine, params, Constraint(f"tools[{number}]", "json", arguments_schema(function)))

@@ -11,7 +11,7 @@ from kvell.sampling.grammar import JSON_LAYOUT
 from kvell.server.constraints import Constraint
 from kvell.server.tools import Toolbox
 from kvell.server.wire import Json
-from kvell.text.calls import END_THINK, THINK, CallFormat
+from kvell.text.calls import CallFormat
 from kvell.text.reply import Expected
 
 _OPEN_SHAPES = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref")
@@ -30,9 +30,9 @@ def reply_grammar(expected: Expected, box: Toolbox, answer: Constraint | None, t
         endings.append(rules.add("answer", _expression(answer)))
     thought = ""
     if expected.thinking != "never":
-        thought = rules.text_until((END_THINK,), "reasoning") + r" /\n{1,2}/?"
+        thought = rules.text_until((expected.reasoning.closer,), "reasoning") + r" /\n{1,2}/?"
     if expected.thinking == "maybe":
-        thought = f"({rules.literal(THINK, (THINK,))} {thought})?"
+        thought = f"({rules.literal(expected.reasoning.opener, (expected.reasoning.opener,))} {thought})?"
     return "\n".join([f"start: {thought} ({' | '.join(endings)})", r"TEXT: /(?s:.+)/", *rules.lines])
 
 
@@ -63,9 +63,9 @@ class _Rules:
             return self.literal(text, form.markers)
 
         options = []
-        for number, (name, function) in enumerate(box.allowed.items()):
-            arguments = self.add(f"arguments_{number}", f"%json {json.dumps(arguments_schema(function))}")
-            options.append(f"{literal(form.head % name)} {arguments} {literal(form.tail)}")
+        for number, (name, tool) in enumerate(box.allowed.items()):
+            arguments = self.add(f"arguments_{number}", f"%json {json.dumps(arguments_schema(tool.function))}")
+            options.append(f"{literal(form.opening(name))} {arguments} {literal(form.tail)}")
         self.add("call", " | ".join(options))
         more = f"({literal(form.between)} call)*" if form.between and parallel else ""
         return f"{literal(start)} call {more} {literal(form.end)}"
@@ -73,7 +73,7 @@ class _Rules:
 
 def arguments_schema(function: Json) -> Json:
     """Only a strict tool is refused for a keyword that cannot be enforced."""
-    schema = {"type": "object", **function["parameters"]}
+    schema = {**function["parameters"], "type": "object"}
     if not function.get("strict"):
         schema = _without_bad_patterns(schema)
     if not any(key in schema for key in _OPEN_SHAPES):

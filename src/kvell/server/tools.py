@@ -1,78 +1,114 @@
-"""A request's `tools` and `tool_choice`, checked."""
+"""A request's `tools` and `tool_choice`, read. What is only offered is repaired or left out, and seldom refused."""
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from typing import Any
 
 from kvell.errors import RequestError
 from kvell.server.schemas import TemplateFields
 from kvell.server.wire import Json
-from kvell.text.calls import NAME_CHARACTERS
 
-_NAME = re.compile(f"{NAME_CHARACTERS}{{1,256}}")
+_CALLABLE = ("function", "custom")  # the other types are run by the API's own host
 _NO_PARAMETERS = {"type": "object", "properties": {}}
+_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_SYNTAXES = {"lark": "Lark grammar", "regex": "regular expression"}
+
+
+@dataclass(frozen=True)
+class Tool:
+    function: Json  # as chat templates expect it
+    where: str = "tools"  # in the request, for errors
+    input_grammar: tuple[str, str] | None = None  # of a custom tool: its syntax and its definition
+
+    @property
+    def strict(self) -> bool:
+        return bool(self.function.get("strict"))
 
 
 @dataclass(frozen=True)
 class Toolbox:
-    shown: list[Json]  # to the model, as chat templates expect them
-    allowed: dict[str, Json]  # the functions that may be called, by name
+    offered: dict[str, Tool] = field(default_factory=dict)  # by name
+    allowed: dict[str, Tool] = field(default_factory=dict)  # those that may be called
     forced: bool = False  # the reply must be calls
     single: bool = False  # and exactly one
 
+    @property
+    def narrowed(self) -> bool:
+        """Whether the model may call some of the tools, and not others."""
+        return 0 < len(self.allowed) < len(self.offered)
+
 
 def toolbox(body: TemplateFields) -> Toolbox:
-    tools = [_tool(tool, f"tools[{number}]") for number, tool in enumerate(body.tools or ())]
-    functions: dict[str, Json] = {}
-    for function in (tool["function"] for tool in tools):
-        if functions.setdefault(function["name"], function) is not function:
-            raise RequestError(f"tools has two functions named {function['name']!r}.", "tools")
+    given = enumerate(body.tools or ())
+    read = [_tool(tool, f"tools[{number}]") for number, tool in given if _kind(tool) in _CALLABLE]
+    tools = {tool.function["name"]: tool for tool in read}  # of two with one name, the later counts
     choice = body.tool_choice
-    if choice == "none":
-        return Toolbox([], {})
-    if choice == "auto":
-        return Toolbox(tools, functions)
+    if choice in ("auto", "none"):
+        return Toolbox(tools, tools if choice == "auto" else {})
     if choice == "required":
-        if not tools:
-            raise RequestError("tool_choice asks for a call, but tools is empty.", "tool_choice")
-        return Toolbox(tools, functions, forced=True)
-    kind = choice.get("type", "function") if isinstance(choice, dict) else None
-    if kind == "function":
-        return Toolbox(tools, _chosen([choice], functions), forced=True, single=True)
-    if kind == "allowed_tools" and isinstance(subset := choice.get("allowed_tools", choice), dict):
-        names, mode = subset.get("tools"), subset.get("mode", "auto")
-        if names and isinstance(names, list) and mode in ("auto", "required"):
-            allowed = _chosen(names, functions)
-            shown = [tool for tool in tools if mode == "required" or tool["function"]["name"] in allowed]
-            return Toolbox(shown, allowed, forced=mode == "required")
-    message = "tool_choice must be 'auto', 'none', 'required', a function by name, or a list of allowed_tools."
+        return _forced(tools, tools)
+    if isinstance(choice, dict) and _kind(choice) in _CALLABLE:
+        return Toolbox(tools, _chosen([choice], tools), forced=True, single=True)
+    if isinstance(choice, dict) and _kind(choice) != "allowed_tools":
+        message = f"tool_choice forces a tool of type {_kind(choice)!r:.60}, but this server runs no hosted tools."
+        raise RequestError(message, "tool_choice")
+    if isinstance(choice, dict) and isinstance(subset := choice.get("allowed_tools", choice), dict):
+        entries, mode = subset.get("tools"), subset.get("mode", "auto")
+        if isinstance(entries, list) and mode in ("auto", "required"):
+            allowed = _chosen(entries, tools)
+            return _forced(tools, allowed) if mode == "required" else Toolbox(tools, allowed)
+    message = "tool_choice must be 'auto', 'none', 'required', a tool by name, or a list of allowed_tools."
     raise RequestError(message, "tool_choice")
 
 
-def _tool(tool: Json, where: str) -> Json:
-    if (kind := tool.get("type") or "function") != "function":
-        raise RequestError(f"{where} has type {kind!r:.60}, but only functions are supported.", where)
-    if not isinstance(given := tool.get("function"), dict):
-        raise RequestError(f"{where} must have a function, as an object.", where)
+def _kind(tool: Json) -> Any:
+    return tool.get("type") or "function"
+
+
+def _forced(tools: dict[str, Tool], allowed: dict[str, Tool]) -> Toolbox:
+    if not allowed:
+        raise RequestError("tool_choice asks for a call, but no function or custom tool is on offer.", "tool_choice")
+    return Toolbox(tools, allowed, forced=True)
+
+
+def _tool(tool: Json, where: str) -> Tool:
+    kind = _kind(tool)
+    given = tool.get(kind)
+    if not isinstance(given, dict) or not isinstance(given.get("name"), str) or not given["name"]:
+        raise RequestError(f'{where} needs a name, as in {{"type": "{kind}", "{kind}": {{"name": "search"}}}}.', where)
     function = {name: value for name, value in given.items() if value is not None}
-    if not isinstance(name := function.get("name"), str) or not _NAME.fullmatch(name):
-        raise RequestError(f"{where} needs a name of 1 to 256 letters, digits and the signs _ - . : /", where)
-    parameters = function.setdefault("parameters", _NO_PARAMETERS)
-    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
-        raise RequestError(f"{where} must give its parameters as a JSON schema of type 'object'.", where)
-    if not isinstance(function.get("description", ""), str):
-        raise RequestError(f"{where} must give its description as a string.", where)
-    return {"type": "function", "function": function}
+    if not isinstance(description := function.get("description", ""), str):
+        function["description"] = json.dumps(description, ensure_ascii=False)
+    if kind == "custom":
+        return _custom(function, where)
+    if not isinstance(function.get("parameters"), dict):
+        function["parameters"] = _NO_PARAMETERS
+    return Tool(function, where)
 
 
-def _chosen(entries: list[Any], functions: dict[str, Json]) -> dict[str, Json]:
+def _custom(given: Json, where: str) -> Tool:
+    """Models know only functions, so its free text becomes a function's one argument."""
+    paragraphs, grammar = [given.get("description", "")], None
+    shape = given.get("format")
+    if isinstance(shape, dict) and isinstance(rules := shape.get("grammar", shape), dict):
+        syntax, definition = str(rules.get("syntax", "lark")), rules.get("definition")
+        if isinstance(definition, str):
+            grammar = syntax, definition
+            paragraphs.append(f"The input must match this {_SYNTAXES.get(syntax, 'grammar')}:\n{definition}")
+    description = "\n\n".join(filter(None, paragraphs))
+    return Tool({"name": given["name"], "description": description, "parameters": _INPUT}, where, grammar)
+
+
+def _chosen(entries: list[Any], tools: dict[str, Tool]) -> dict[str, Tool]:
     chosen = {}
     for entry in entries:
-        function = entry.get("function", entry) if isinstance(entry, dict) else None
-        name = function.get("name") if isinstance(function, dict) else None
-        if not isinstance(name, str) or name not in functions:
+        if isinstance(entry, dict) and _kind(entry) not in _CALLABLE:
+            continue
+        named = entry.get(_kind(entry), entry) if isinstance(entry, dict) else None
+        name = named.get("name") if isinstance(named, dict) else None
+        if not isinstance(name, str) or name not in tools:
             raise RequestError(f"tool_choice names {name!r:.80}, which is not among the tools.", "tool_choice")
-        chosen[name] = functions[name]
+        chosen[name] = tools[name]
     return chosen

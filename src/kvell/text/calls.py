@@ -5,10 +5,19 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 NAME_CHARACTERS = r"[\w.:/-]"
-THINK, END_THINK = "<think>", "</think>"
+
+
+class Block(NamedTuple):
+    """The markers around a part of a reply."""
+
+    opener: str
+    closer: str
+
+
+THINK = Block("<think>", "</think>")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +43,12 @@ class CallFormat:
         """Whether the name stands before the JSON, not in it."""
         return self.head.startswith("%s")
 
+    def opening(self, name: object) -> str:
+        """What stands before a call's arguments."""
+        return self.head % (name if self.name_first else json.dumps(str(name), ensure_ascii=False)[1:-1])
+
     def write(self, functions: Sequence[Mapping[str, Any]]) -> str:
-        calls = (self.head % function.get("name") + arguments_text(function) + self.tail for function in functions)
+        calls = (self.opening(each.get("name")) + arguments_text(each) + self.tail for each in functions)
         return self.start + (self.between or "; ").join(calls) + self.end
 
 

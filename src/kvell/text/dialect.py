@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from kvell.errors import RequestError
-from kvell.text.calls import END_THINK, GLM, HERMES, THINK, arguments_text, format_of
+from kvell.text.calls import GLM, HERMES, THINK, arguments_text, format_of
 from kvell.text.messages import Message, normalise
 from kvell.text.reply import Thinking
 from kvell.text.template import ChatTemplate
@@ -56,7 +56,7 @@ class Dialect:
         self._shows_later_system = self._shows([*exchange, system, _USER]) and (
             self._shows([system, *exchange, other_system, _USER])  # some templates keep only the last
         )
-        self._thinks = END_THINK in source or THINK in source
+        self._thinks = any(marker in source for marker in THINK)
 
     def render(self, messages: Sequence[Mapping[str, Any]], *, tools: Tools | None = None, **options: Any) -> str:
         """As `ChatTemplate.render`, but tools, calls, results and system messages always reach the prompt."""
@@ -75,9 +75,9 @@ class Dialect:
     def thinking(self, prompt: str) -> Thinking:
         """Whether the reply to `prompt` can begin with reasoning."""
         end = prompt.rstrip()
-        if not self._thinks or end.endswith(END_THINK):
+        if not self._thinks or end.endswith(THINK.closer):
             return "never"
-        return "begun" if end.endswith(THINK) else "maybe"
+        return "begun" if end.endswith(THINK.opener) else "maybe"
 
     def _shows(self, messages: Sequence[Mapping[str, Any]], tools: Tools | None = None) -> bool:
         try:

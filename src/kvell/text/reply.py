@@ -10,7 +10,7 @@ from functools import partial
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from kvell.text.calls import END_THINK, NAME_CHARACTERS, THINK, CallFormat
+from kvell.text.calls import NAME_CHARACTERS, THINK, Block, CallFormat
 from kvell.text.scanner import Read, Scanner, discard
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
@@ -32,10 +32,16 @@ class Expected:
     """What a reply may hold beside text."""
 
     thinking: Thinking = "never"
+    reasoning: Block = THINK
     calls: CallFormat | None = None
     names: frozenset[str] = frozenset()  # a call that no marker announces counts only if it names one of these
     forced: bool = False  # a grammar allows nothing but calls
     parallel: bool = True  # if not, calls after the first are dropped
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """What the parser must see, even if it is a special token."""
+        return (*(self.calls.markers if self.calls else ()), *(self.reasoning if self.thinking != "never" else ()))
 
 
 @dataclass
@@ -75,10 +81,10 @@ class ReplyParser:
         scanner, expected = self._scanner, self._expected
         if expected.thinking != "never":
             yield from scanner.space()
-            if (yield from scanner.accept(THINK)) or expected.thinking == "begun":
+            if (yield from scanner.accept(expected.reasoning.opener)) or expected.thinking == "begun":
                 yield from scanner.space()
                 scanner.passed()
-                yield from self._prose("reasoning", (END_THINK,))
+                yield from self._prose("reasoning", (expected.reasoning.closer,))
                 yield from scanner.space()
                 scanner.passed()
         if not (form := expected.calls):
