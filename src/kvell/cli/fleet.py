@@ -14,7 +14,19 @@ from typing import Annotated
 import typer
 
 from kvell.cli.flags import Model
-from kvell.cli.listening import ApiKeys, Host, Port, ServedModelName, check_api_keys, listen
+from kvell.cli.listening import (
+    AllowedOrigins,
+    ApiKeys,
+    Host,
+    Level,
+    LogLevel,
+    Port,
+    ServedModelNames,
+    check_api_keys,
+    listen,
+    served_names,
+    set_log_level,
+)
 from kvell.cli.route import DrainTimeout, HealthTimeout, MaxBodySize, base_url, proxy_settings
 from kvell.engine.options import DEFAULT_MODEL, EngineOptions
 from kvell.errors import OptionError
@@ -35,11 +47,13 @@ def fleet(
     name: Annotated[str, typer.Option(envvar="KVELL_NAME", help="The application's name in Ray Serve.")] = "kvell",
     host: Host = "127.0.0.1",
     port: Port = 8000,
-    served_model_name: ServedModelName = None,
+    served_model_name: ServedModelNames = None,
     api_key: ApiKeys = None,
     max_body_size: MaxBodySize = "8MiB",
     health_timeout: HealthTimeout = 3.0,
     drain_timeout: DrainTimeout = 5.0,
+    allowed_origins: AllowedOrigins = None,
+    log_level: LogLevel = Level.INFO,
 ) -> None:
     """Run several servers on Ray Serve, behind the router. Needs the ray extra."""
     from kvell.backends.machine import usable_cores
@@ -49,6 +63,7 @@ def fleet(
     from kvell.router.proxy.settings import Address
 
     check_api_keys(api_key)
+    set_log_level(log_level)
     if not re.fullmatch(r"[\w.-]+", name):
         raise OptionError(f"--name must be letters, digits, dots and dashes, not {name!r}.")
     if options.device.startswith("cuda:"):
@@ -56,7 +71,7 @@ def fleet(
     device = "cpu" if options.device == "auto" else options.device  # a GPU must be booked before a replica starts
     gpus = int(device == "cuda")
     options = replace(options, device=device, cluster_key=options.cluster_key or secrets.token_hex(32))
-    settings = proxy_settings(options.cluster_key, max_body_size, health_timeout, drain_timeout)
+    settings = proxy_settings(options.cluster_key, max_body_size, health_timeout, drain_timeout, allowed_origins)
     local_threads = options.threads or max(1, usable_cores() // replicas)
     with listen(host, port) as listener, connected(address, replicas * local_threads):
         from kvell.router.fleet.deployment import deployed
@@ -69,12 +84,14 @@ def fleet(
             )
         threads = threads_for(replicas, options.threads)
         variables = _variables(replace(options, threads=threads), model) | {
-            "KVELL_SERVED_MODEL_NAME": served_model_name or model,
+            "KVELL_LOG_LEVEL": log_level.value,
             "KVELL_API_KEY": " ".join(api_key or ()),
             "KVELL_KV_EVENTS": "on",
         }
+        shown, aliases = served_names(served_model_name, model)
+        arguments = [*_REPLICA, *(f"--served-model-name={each}" for each in (*aliases, shown))]
         print(f"Starting {replicas} replicas on Ray, with threads {threads} each", file=sys.stderr)
-        with deployed(name, Launch(_REPLICA, variables), replicas, threads, gpus) as (roster, urls):
+        with deployed(name, Launch(arguments, variables), replicas, threads, gpus) as (roster, urls):
             lines = [f"Routing at {base_url(host, listener)}/v1", *(f"  replica {url}" for url in urls)]
             ready = partial(print, "\n".join(lines), file=sys.stderr)
             run(listener, settings, [Address(url) for url in urls], membership=partial(follow, roster), ready=ready)

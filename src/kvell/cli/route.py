@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvell.cli.listening import Host, Port, listen
+from kvell.cli.listening import AllowedOrigins, Host, Level, LogLevel, Port, listen, parse_origins, set_log_level
 from kvell.engine.options import parse_size
 from kvell.errors import OptionError
 
@@ -54,6 +54,8 @@ def route(
     max_body_size: MaxBodySize = "8MiB",
     health_timeout: HealthTimeout = 3.0,
     drain_timeout: DrainTimeout = 5.0,
+    allowed_origins: AllowedOrigins = None,
+    log_level: LogLevel = Level.INFO,
 ) -> None:
     """Send each request to the server that has its prefix, or split it between prefill and decode servers."""
     from kvell.router.proxy.settings import parse_address
@@ -63,7 +65,8 @@ def route(
     flag, given = ("--replica", replica) if replica else ("--decode", decode)
     answering = [parse_address(text, flag) for text in given or ()]
     reading = [parse_address(text, "--prefill") for text in prefill or ()]
-    settings = proxy_settings(cluster_key, max_body_size, health_timeout, drain_timeout)
+    settings = proxy_settings(cluster_key, max_body_size, health_timeout, drain_timeout, allowed_origins)
+    set_log_level(log_level)
     with listen(host, port) as listener:
         from kvell.router.proxy.runner import run
 
@@ -72,7 +75,9 @@ def route(
         run(listener, settings, answering, prefill=reading, ready=lambda: print("\n".join(lines), file=sys.stderr))
 
 
-def proxy_settings(cluster_key: str | None, body_size: str, health_timeout: float, drain_timeout: float) -> Settings:
+def proxy_settings(
+    cluster_key: str | None, body_size: str, health_timeout: float, drain_timeout: float, origins: list[str] | None
+) -> Settings:
     from kvell.router.proxy.settings import Settings
 
     if not 0 < health_timeout < math.inf:
@@ -82,7 +87,11 @@ def proxy_settings(cluster_key: str | None, body_size: str, health_timeout: floa
     if not (body_bytes := parse_size(body_size, "--max-body-size")):
         raise OptionError("--max-body-size must be above 0.")
     return Settings(
-        cluster_key=cluster_key, max_body_bytes=body_bytes, health_timeout=health_timeout, drain_timeout=drain_timeout
+        cluster_key=cluster_key,
+        max_body_bytes=body_bytes,
+        health_timeout=health_timeout,
+        drain_timeout=drain_timeout,
+        allowed_origins=parse_origins(origins),
     )
 
 

@@ -16,6 +16,7 @@ from kvell.engine.core import Engine
 from kvell.server.app import create_app
 from kvell.server.cluster import Cluster
 from kvell.server.settings import ServerSettings
+from kvell.server.transport import Front, Http11
 
 _DRAIN_SECONDS = 2  # for clients to read the ends of their answers at shutdown
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none reuses one as it closes
@@ -24,12 +25,11 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that
 def serve(engine: Engine, listener: socket.socket, cluster: Cluster, settings: ServerSettings) -> None:
     """Answer on a bound socket until SIGTERM or SIGINT, then close the engine and return. Call on the main thread."""
     config = uvicorn.Config(
-        create_app(engine, cluster, settings),
-        http="httptools",
+        Front(create_app(engine, cluster, settings)),
+        http=Http11,
         ws="none",
         lifespan="off",
         log_config=None,
-        log_level="warning",
         access_log=False,
         proxy_headers=False,
         server_header=False,

@@ -19,14 +19,18 @@ log = logging.getLogger("kvell.transfer")
 
 class Listener:
     def __init__(self, address: IpInfo, greet: Callable[[Channel, float], None]) -> None:
+        family = wire.family(address)
+        both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()  # which matters to :: alone
         try:
-            self._socket = socket.create_server((address.ip, address.port), family=wire.family(address), backlog=1024)
+            self._bell, self._ringer = socket.socketpair()  # closing a listening socket does not wake its thread
+            self._socket = socket.create_server(
+                (address.ip, address.port), family=family, backlog=1024, dualstack_ipv6=both
+            )
         except OSError as error:
             raise TransferError(Status.FAILED, f"cannot listen: {error.strerror}; change llm.ListenIpInfo") from None
         self._socket.setblocking(False)
         self.address = IpInfo(address.ip, self._socket.getsockname()[1])
         self._greet = greet
-        self._bell, self._ringer = socket.socketpair()  # closing a listening socket does not wake its thread
         self._lock = threading.Lock()
         self._greeting: dict[Channel, None] = {}  # oldest first
         self._threads: list[threading.Thread] = []

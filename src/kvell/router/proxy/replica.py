@@ -30,7 +30,7 @@ class Replica:
 
     def mark_up(self) -> None:
         if self.healthy is False:
-            logger.warning("%s is up.", self.url)
+            logger.info("%s is up.", self.url)
             self._limit_waits(None)
         self.healthy = not self._closed
 

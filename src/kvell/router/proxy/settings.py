@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -17,6 +18,7 @@ class Settings:
     max_body_bytes: int
     health_timeout: float  # seconds
     drain_timeout: float
+    allowed_origins: Sequence[str] = ()  # with none, the replicas decide which web pages may call
 
 
 @dataclass(frozen=True)
