@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -101,6 +102,15 @@ def test_with_tools_and_a_constraint_the_reply_is_one_or_the_other(form):
     expected, answer = Expected(calls=form, names=frozenset(FUNCTIONS)), Constraint("", "choice", ["yes"])
     replies = [walk("special", expected, answer, seed=seed) for seed in range(8)]
     assert {reply == [("text", "yes")] or not count_calls(reply) for reply in replies} == {True, False}
+
+
+@pytest.mark.parametrize("form", [None, HERMES, GLM])
+@pytest.mark.parametrize("gap", ["\n", " "])
+def test_a_constrained_answer_opens_as_the_template_writes_one(form, gap):
+    expected, answer = Expected(calls=form, gap=gap), Constraint("", "choice", [f"{gap}yes"])
+    assert walk("special", expected, answer, begin=gap * 2) == [("text", f"{gap}yes")]
+    if form:
+        assert count_calls(walk("special", replace(expected, forced=True)))
 
 
 def test_a_pattern_that_cannot_be_enforced_is_dropped_unless_the_tool_is_strict():

@@ -1,9 +1,15 @@
 """The templates here are small stand-ins, each with the markers and the limits of one family's."""
 
+import copy
+import random
+
 import pytest
 
+from kvell.errors import RequestError
 from kvell.text import ChatTemplate
+from kvell.text.calls import MISTRAL_THINK, RESPONSE
 from kvell.text.dialect import Dialect
+from tests.text.histories import random_history
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {}}}]
 CALLS = [{"id": f"call_{city}", "function": {"name": "weather", "arguments": f'{{"city": "{city}"}}'}} for city in "AB"]
@@ -23,6 +29,106 @@ def turns(extra=""):
 
 def refuse(condition):
     return "{% if " + condition + " %}{{ raise_exception('no') }}{% endif %}"
+
+
+def when(condition, text, otherwise=""):
+    return "{% if " + condition + " %}" + text + "{% else %}" + otherwise + "{% endif %}"
+
+
+def each(text, among="messages"):
+    return "{% for m in " + among + " %}" + text + "{% endfor %}"
+
+
+def calls(before, between, after, arguments="arguments"):
+    one = '{"name": "{{ call.function.name }}", "' + arguments + '": {{ call.function.arguments | tojson }}}'
+    listed = "{% for call in m.tool_calls %}" + one + when("not loop.last", between) + "{% endfor %}"
+    return before + listed + after
+
+
+TURN = "|{{ m.role }}:{{ m.content }}"
+PAST_SYSTEM = "{% set system = messages[0].role == 'system' %}{% set rest = messages[system | int:] %}"
+KNOWN_ROLES = refuse("m.role not in ('user', 'assistant', 'tool')")
+BY_TURNS = refuse("m.role != ('user' if loop.index is odd else 'assistant')")
+MISTRAL_ORDER = (
+    PAST_SYSTEM + each(BY_TURNS, "rest if m.role != 'tool' and not m.tool_calls") + each(KNOWN_ROLES, "rest")
+)
+# Tools stand before the last user turn, and so does the system text if that turn ends the chat.
+NEMO = MISTRAL_ORDER + each(
+    when("m is sameas(rest | selectattr('role', 'eq', 'user') | list | last)", LISTING)
+    + when("system and loop.last and m.role == 'user'", "{{ messages[0].content }}")
+    + when("m.tool_calls", calls("[TOOL_CALLS][", ", ", "]"), TURN),
+    "rest",
+)
+MINISTRAL = (
+    "{# [THINK] #}"
+    + MISTRAL_ORDER
+    + LISTING
+    + turns(
+        refuse("m.role == 'assistant' and not m.content and not m.tool_calls")
+        + "{% for call in m.tool_calls %}[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments }}"
+        + "{% endfor %}"
+    )
+)
+MIXTRAL = PAST_SYSTEM + each(
+    BY_TURNS
+    + when("system and loop.first", "{{ messages[0].content }}")
+    + when("m.role == 'user'", "[INST] {{ m.content }} [/INST]", " {{ m.content }}</s>"),
+    "rest",
+)
+HERMES_3 = (
+    "{% for tool in tools or [] %}({{ tool.function.name + ':' + tool.function.description }}"
+    + "{% for name, schema in tool.function.parameters.properties.items() %} {{ name + ':' + schema.type }}{% endfor %}"
+    + "){% endfor %}"
+    + each(when("m.tool_calls", calls("|assistant:<tool_call>\n", "<tool_call>\n", ""), TURN))
+)
+# With tools, it takes the first message after the system's for a user's.
+LLAMA_3 = (
+    "{# <|start_header_id|> ipython #}"
+    + PAST_SYSTEM
+    + when("system", "{{ messages[0].content }}")
+    + when("tools", refuse("not rest") + LISTING + "|user:{{ rest[0].content }}")
+    + each(
+        when("m.tool_calls", refuse("m.tool_calls | length > 1") + calls("|assistant:", "", "", "parameters"), TURN),
+        "rest[1 if tools else 0:]",
+    )
+)
+# It wants a real question, passes over roles that it does not know, and walks through arguments.
+QWEN_3_5 = (
+    "{# <tool_call> #}"
+    + LISTING
+    + "{% set found = namespace(question=false) %}"
+    + each(
+        when("'<tool_response>' not in m.content", "{% set found.question = true %}"), "messages if m.role == 'user'"
+    )
+    + refuse("not found.question")
+    + each(
+        refuse("m.role == 'system' and not loop.first")
+        + TURN
+        + "{% for call in m.tool_calls %}{{ call.function.name }}{{ call.function.arguments | dictsort }}{% endfor %}",
+        "messages if m.role in ('system', 'user', 'assistant', 'tool')",
+    )
+)
+GLM_4 = (
+    "{# [gMASK] #}"
+    + LISTING
+    + each(
+        "<|{{ m.role }}|>{{ m.metadata }}\n{{ m.content }}",
+        "messages if m.role in ('system', 'user', 'assistant', 'observation')",
+    )
+    + when("add_generation_prompt", "<|assistant|>")
+)
+FAMILIES = {
+    "nemo": NEMO,
+    "ministral": MINISTRAL,
+    "mixtral": MIXTRAL,
+    "hermes": HERMES_3,
+    "llama": LLAMA_3,
+    "qwen": QWEN_3_5,
+    "glm": GLM_4,
+}
+SYSTEM, ANSWER, USER = ({"role": role, "content": role[0].upper()} for role in ("system", "assistant", "user"))
+ONE_ROUND = [ROUND[0], {**ROUND[1], "tool_calls": CALLS[:1]}, ROUND[2]]
+CALL_A = '{"name": "weather", "arguments": {"city": "A"}}'
 
 
 @pytest.fixture
@@ -103,3 +209,108 @@ def test_the_prompt_tells_whether_reasoning_can_follow(dialect):
     prompts = ["assistant\n", "<think>\n", "<think>\n\n</think>\n\n"]
     assert [thinker.thinking(prompt) for prompt in prompts] == ["maybe", "begun", "never"]
     assert dialect(turns()).thinking("<think>") == "never"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_any_history_reaches_the_prompt(dialect, family):
+    rng, template = random.Random(family), dialect(FAMILIES[family])
+    for _ in range(250):
+        messages, options, words = random_history(rng)
+        given = copy.deepcopy((messages, options))
+        prompt = template.render(messages, **options)
+        assert [word for word in words if word not in prompt] == [], (messages, prompt)
+        assert "kvell" not in prompt
+        assert (messages, options) == given
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_conversation_is_rendered_a_bounded_number_of_times(dialect, family, monkeypatch):
+    template, rendered, render = dialect(FAMILIES[family]), [], ChatTemplate.render
+    monkeypatch.setattr(ChatTemplate, "render", lambda *given, **named: rendered.append(1) or render(*given, **named))
+    template.render([ROUND[2], SYSTEM, *ROUND, USER, USER, ANSWER, ROUND[1]] * 10, tools=TOOLS)
+    assert len(rendered) <= 8
+
+
+@pytest.mark.parametrize("after", [USER, SYSTEM])
+def test_mistral_takes_text_after_a_result(dialect, after):
+    nemo = dialect(NEMO)
+    prompt = nemo.render([*ONE_ROUND, after], tools=TOOLS)
+    assert prompt == f"(weather)|user:Q[TOOL_CALLS][{CALL_A}]|tool:hot\n\n{after['content']}"
+    assert nemo.render([USER, USER, ANSWER, ANSWER, USER]) == "|user:U\n\nU|assistant:A\n\nA|user:U"
+
+
+def test_a_repaired_turn_stays_as_it_was_in_later_prompts(dialect):
+    ministral, first = dialect(MINISTRAL), [SYSTEM, *ROUND, USER]
+    later = ministral.render([*first, *ROUND[1:], USER, ANSWER, USER], tools=TOOLS)
+    assert later.startswith(ministral.render(first, tools=TOOLS))
+
+
+def test_mistral_keeps_the_system_text_whatever_turn_is_last(dialect):
+    opened = [SYSTEM, USER, {"role": "assistant", "content": "{"}]
+    assert dialect(NEMO).render(opened, continue_final_message=True) == "|user:S\n\nU|assistant:{"
+    assert dialect(NEMO).render([SYSTEM]) == "|user:S"
+    assert dialect(MIXTRAL).render([SYSTEM]) == "[INST] S [/INST]"
+
+
+@pytest.mark.parametrize(
+    ("source", "turn"),
+    [
+        (NEMO, f"|user:QLet me \\1 look.[TOOL_CALLS][{CALL_A}]"),
+        (HERMES_3, f"|user:Q|assistant:Let me \\1 look.\n<tool_call>\n{CALL_A}"),
+        (LLAMA_3, "|user:Q|assistant:Let me \\1 look.\n" + CALL_A.replace("arguments", "parameters")),
+    ],
+    ids=["nemo", "hermes", "llama"],
+)
+def test_text_beside_a_call_stands_before_it(dialect, source, turn):
+    question, call, result = ONE_ROUND
+    messages = [question, {**call, "content": "Let me \\1 look."}, result, ANSWER, USER]
+    assert dialect(source).render(messages) == f"{turn}|tool:hot|assistant:A|user:U"
+
+
+def test_a_tool_that_the_template_fails_on_is_made_simpler(dialect):
+    def rendered(**function):
+        return dialect(HERMES_3).render([USER], tools=[{"type": "function", "function": {"name": "f", **function}}])
+
+    assert rendered(parameters={"properties": {"a": {"type": "string"}}}) == "(f: a:string)|user:U"
+    assert rendered(parameters={}, description="Does.") == "(f:Does.)|user:U"
+    as_text = 'Its arguments follow this JSON schema: {"properties": {"a": true}}'
+    assert rendered(parameters={"properties": {"a": True}}) == f"(f:{as_text})|user:U"
+
+
+def test_a_template_that_takes_nothing_gives_its_own_reason(dialect):
+    with pytest.raises(RequestError, match="failed: no"):
+        dialect(refuse("effort == 'odd'") + turns()).render([USER], tools=TOOLS, effort="odd")
+
+
+def test_a_passing_failure_is_not_taken_for_the_templates_answer(dialect, monkeypatch):
+    template, render, failures = dialect(NEMO), ChatTemplate.render, []
+
+    def flaky(*given, **named):
+        if failures:
+            raise failures.pop()
+        return render(*given, **named)
+
+    monkeypatch.setattr(ChatTemplate, "render", flaky)
+    for use in (lambda: dialect(NEMO), lambda: template.render([SYSTEM, USER])):
+        failures.append(OSError("Too many open files"))
+        with pytest.raises(OSError, match="Too many"):
+            use()
+    assert template.render([SYSTEM, USER]) == "S|user:U"
+
+
+def test_the_space_that_a_template_puts_before_an_answer_is_learnt(dialect):
+    assert [dialect(source).gap for source in (GLM_4, MIXTRAL, NEMO)] == ["\n", " ", ""]
+
+
+def test_granite_has_its_own_switch_and_a_wrapper(dialect):
+    granite = dialect(when("thinking", "Use <think></think> and <response></response>.") + turns())
+    assert granite.render([USER], enable_thinking=True).startswith("Use")
+    assert granite.render([USER], enable_thinking=True, thinking=False) == granite.render([USER]) == "|user:U"
+    assert (granite.wrapper, dialect(turns()).wrapper) == (RESPONSE, None)
+
+
+def test_mistral_has_its_own_block_for_reasoning(dialect):
+    ministral = dialect(MINISTRAL)
+    assert (ministral.reasoning, ministral.thinking("[/INST]")) == (MISTRAL_THINK, "maybe")
+    prompt = ministral.render([USER, {**ANSWER, "reasoning_content": "Hm"}, USER])
+    assert prompt == "|user:U|assistant:[THINK]Hm[/THINK]A|user:U"

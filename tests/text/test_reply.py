@@ -3,13 +3,14 @@ from dataclasses import replace
 
 import pytest
 
-from kvell.text.calls import GLM, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS
+from kvell.text.calls import GLM, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, MISTRAL_THINK, RESPONSE
 from kvell.text.reply import Expected, ReplyParser, merge
 
 FORMATS = [HERMES, LLAMA, GRANITE, MISTRAL, MISTRAL_ARGS, GLM]
 ARGUMENTS = r'{"a": "} \" </tool_call> \\", "b": [{"c": "鬱"}]}'
 CALL = [("call", "f"), ("arguments", ARGUMENTS)]
 EMPTY_CALL = [("call", "f"), ("arguments", "{}")]
+BARE = '{"name": "f", "arguments": {}}'
 
 
 def expecting(form, **fields):
@@ -48,6 +49,10 @@ def test_a_forced_call_cut_anywhere_leaks_no_text(form):
         (HERMES, '<tool_call>{"name": "f", "arguments": "{}"}', EMPTY_CALL),
         (HERMES, '<tool_call>{"name": "f", "arguments": null}', EMPTY_CALL),
         (HERMES, '<tool_call>{"name": "other", "arguments": {}}', [("call", "other"), ("arguments", "{}")]),
+        (HERMES, f"```json\n{BARE}\n```", EMPTY_CALL),
+        (HERMES, f"```\n{BARE}\n```\n\n```json\n{BARE}\n```\nOK", [*EMPTY_CALL * 2, ("text", "OK")]),
+        (HERMES, f"```json\n{BARE}\n```\n```python\npass\n```", [*EMPTY_CALL, ("text", "```python\npass\n```")]),
+        (HERMES, f"<tools>\n{BARE}\n{BARE}\n</tools>", EMPTY_CALL * 2),
         (LLAMA, '<|python_tag|>{"type": "function", "name": "f", "parameters": {}}', EMPTY_CALL),
         (GRANITE, '<tool_call>[{"type": "function", "function": {"name": "f", "arguments": {}}}]', EMPTY_CALL),
         (GRANITE, '[{"name": "f", "arguments": {}}]', EMPTY_CALL),
@@ -68,6 +73,9 @@ def test_calls_as_models_vary_them(form, text, parts):
         '{"name": "f", "age": 3}',
         "[1, 2] and a < b \n",
         "f is a tool",
+        '```json\n{"name": "Ada", "arguments": {}}\n```',
+        '<tools>{"name": "f", "description": "A tool.", "parameters": {}}</tools>',
+        f"Like this:\n```json\n{BARE}\n```",
         "Use <tool_call> tags, or [TOOL_CALLS] too <tool",
         '<tool_call>{"name": "\\ud800"}',
     ],
@@ -91,6 +99,35 @@ def test_reasoning_is_set_apart(thinking, text, parts):
     assert parse(Expected(thinking=thinking), list(text))[0] == parts
 
 
+@pytest.mark.parametrize("form", [None, GRANITE])
+@pytest.mark.parametrize(
+    ("fields", "text", "answer"),
+    [
+        ({"wrapper": RESPONSE}, "<think>hm</think><response>Hi</response>", "Hi"),
+        ({"wrapper": RESPONSE}, "<think>hm</think>\n<response>\nHi </resp", "Hi </resp"),
+        ({"wrapper": RESPONSE}, "<think>hm</think>Hi <response></response>", "Hi <response></response>"),
+        ({"reasoning": MISTRAL_THINK}, "[THINK]hm[/THINK]Hi", "Hi"),
+    ],
+)
+def test_other_families_mark_reasoning_otherwise(form, fields, text, answer):
+    parts, _, _ = parse(expecting(form, thinking="maybe", **fields), list(text))
+    assert parts == [("reasoning", "hm"), ("text", answer)]
+
+
+@pytest.mark.parametrize("form", [None, HERMES, GLM])
+@pytest.mark.parametrize(("text", "answer"), [("\nHello", "Hello"), ("Hello", "Hello"), ("\n\n Hello", "\n Hello")])
+def test_only_the_space_that_the_template_writes_again_is_dropped(form, text, answer):
+    assert parse(expecting(form, gap="\n"), list(text))[0] == [("text", answer)]
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_odd_names_are_read_back(form):
+    names = ["two", "two words", 'two words, "100%" \\']
+    text = form.write([{"name": name, "arguments": {}} for name in names])
+    parts, _, _ = parse(Expected(calls=form, names=frozenset(names), forced=True), list(text))
+    assert [part.text for part in parts[::2]] == names
+
+
 def test_text_and_arguments_are_not_held_back():
     parser = ReplyParser(expecting(HERMES))
     assert parser.push("Let me") == [("text", "Let me")]
@@ -102,12 +139,16 @@ def test_cuts_make_no_difference(form):
     rng = random.Random(form.start)
     whole = form.write([{"name": "f", "arguments": ARGUMENTS}])
     words = [whole, form.start, form.head % "g", form.end, *form.markers, "<think>", "</think>", '"name"', "null"]
+    words += ["```json", "```", "<tools>", "</tools>", *RESPONSE, BARE, "g h"]
     words += ['"arguments": ', '"function": ', *'{}[]",:;\\ \nf<']
     for _ in range(600):
         text = "".join(word[: rng.choice([999, 999, rng.randrange(40)])] for word in rng.choices(words, k=12))
         expected = replace(
             expecting(form, forced=rng.random() < 0.2, parallel=rng.random() < 0.8),
             thinking=rng.choice(["never", "never", "maybe", "begun"]),
+            wrapper=rng.choice([None, RESPONSE]),
+            gap=rng.choice(["", "\n"]),
+            names=frozenset({"f", "g", "g h"}),
         )
         cuts, cut_short = sorted(rng.choices(range(len(text) + 1), k=rng.randrange(40))), rng.random() < 0.5
         pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]

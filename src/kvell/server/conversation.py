@@ -115,9 +115,14 @@ def _encode(engine: Engine, text: str) -> list[int]:
 def _expected(dialect: Dialect, chat: Chat, prompt: str, *, answered: bool, parallel: bool) -> Expected:
     box, thinking = chat.tools, dialect.thinking(prompt)
     # A call without a marker would have escaped a strict tool's grammar, as free text.
-    escapes = dialect.calls.start and not answered and any(tool.strict for tool in box.allowed.values())
+    free_text = dialect.calls.start and not (answered or box.forced)
+    escapes = free_text and any(tool.strict for tool in box.allowed.values())
+    continued = chat.options["continue_final_message"]
     return Expected(
-        thinking="never" if thinking == "maybe" and chat.options["continue_final_message"] else thinking,
+        thinking="never" if thinking == "maybe" and continued else thinking,
+        reasoning=dialect.reasoning,
+        wrapper=None if answered else dialect.wrapper,
+        gap=dialect.gap if chat.options["add_generation_prompt"] and not continued and thinking != "begun" else "",
         calls=dialect.calls if box.allowed else None,
         names=frozenset(() if escapes else box.allowed),
         forced=box.forced,
@@ -134,7 +139,7 @@ def _constrained(
     engine: Engine, params: SamplingParams, expected: Expected, box: Toolbox, answer: Constraint | None
 ) -> SamplingParams:
     alone = checked(engine, params, answer)  # even if it is then embedded, so that its faults are told as its own
-    embedded = answer and (expected.calls or expected.thinking != "never")
+    embedded = answer and (expected.calls or expected.gap or expected.thinking != "never")
     if not (box.forced or embedded or _guides_calls(expected.calls, box)):
         return alone
     grammar = reply_grammar(expected, box, answer, engine.tokenizer.added_ids)

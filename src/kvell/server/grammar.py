@@ -26,14 +26,18 @@ def reply_grammar(expected: Expected, box: Toolbox, answer: Constraint | None, t
     elif form:
         calls = rules.calls(form, box, expected.parallel, form.start.removeprefix(form.openers[0]))
         endings += ["TEXT?", f"{rules.text_until(form.openers, 'before_calls')} {calls}"]
+    # The parser drops the gap, so it must be there, or an answer's own first space would go. A name takes its place.
+    gap, named = _quoted(expected.gap) if expected.gap else "", form and form.name_first
     if answer and not box.forced:
-        endings.append(rules.add("answer", _expression(answer)))
+        endings.append(f"{gap if named else ''} {rules.add('answer', _expression(answer))}")
     thought = ""
     if expected.thinking != "never":
         thought = rules.text_until((expected.reasoning.closer,), "reasoning") + r" /\n{1,2}/?"
     if expected.thinking == "maybe":
         thought = f"({rules.literal(expected.reasoning.opener, (expected.reasoning.opener,))} {thought})?"
-    return "\n".join([f"start: {thought} ({' | '.join(endings)})", r"TEXT: /(?s:.+)/", *rules.lines])
+    return "\n".join(
+        [f"start: {'' if named else gap} {thought} ({' | '.join(endings)})", r"TEXT: /(?s:.+)/", *rules.lines]
+    )
 
 
 class _Rules:

@@ -17,7 +17,9 @@ class Block(NamedTuple):
     closer: str
 
 
-THINK = Block("<think>", "</think>")
+THINK, MISTRAL_THINK = Block("<think>", "</think>"), Block("[THINK]", "[/THINK]")
+RESPONSE = Block("<response>", "</response>")  # Granite 3.3 is told to put it around the answer to its thoughts
+FENCES = (Block("```json", "```"), Block("```", "```"), Block("<tools>", "</tools>"))  # Qwen2.5-Coder's, around calls
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from kvell.text.calls import NAME_CHARACTERS, THINK, Block, CallFormat
+from kvell.text.calls import FENCES, NAME_CHARACTERS, THINK, Block, CallFormat
 from kvell.text.scanner import Read, Scanner, discard
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
@@ -33,6 +33,8 @@ class Expected:
 
     thinking: Thinking = "never"
     reasoning: Block = THINK
+    wrapper: Block | None = None  # may stand around the answer that follows reasoning, and is dropped
+    gap: str = ""  # opens an answer and is dropped, because the template writes it again
     calls: CallFormat | None = None
     names: frozenset[str] = frozenset()  # a call that no marker announces counts only if it names one of these
     forced: bool = False  # a grammar allows nothing but calls
@@ -41,7 +43,8 @@ class Expected:
     @property
     def markers(self) -> tuple[str, ...]:
         """What the parser must see, even if it is a special token."""
-        return (*(self.calls.markers if self.calls else ()), *(self.reasoning if self.thinking != "never" else ()))
+        thinking = () if self.thinking == "never" else (*self.reasoning, *(self.wrapper or ()))
+        return (*(self.calls.markers if self.calls else ()), *thinking)
 
 
 @dataclass
@@ -62,6 +65,7 @@ class ReplyParser:
         self._expected, self._scanner = expected, Scanner()
         self._parts: list[Part] = []
         self._cut_short = self._dropping = False
+        self._odd_names = sorted((name for name in expected.names if not _NAME.fullmatch(name)), reverse=True)
         self._steps = self._reply()
 
     def push(self, text: str, *, last: bool = False, cut_short: bool = False) -> list[Part]:
@@ -79,47 +83,75 @@ class ReplyParser:
 
     def _reply(self) -> Read[None]:
         scanner, expected = self._scanner, self._expected
-        if expected.thinking != "never":
-            yield from scanner.space()
-            if (yield from scanner.accept(expected.reasoning.opener)) or expected.thinking == "begun":
-                yield from scanner.space()
-                scanner.passed()
-                yield from self._prose("reasoning", (expected.reasoning.closer,))
-                yield from scanner.space()
-                scanner.passed()
+        gap = yield from scanner.accept(expected.gap)
+        scanner.passed()
+        closers = yield from self._reasoning()
         if not (form := expected.calls):
             self._emit("text", scanner.passed())
+            if closers and (yield from self._prose("text", closers)):
+                yield from scanner.space()
             yield from scanner.run(_ANYTHING, partial(self._emit, "text"))
             return
         yield from scanner.space()
-        if form.name_first:  # a newline stands where a call would have its name
+        if form.name_first and not gap:  # a newline stands where a call would have its name
             scanner.passed()
         announced = bool((yield from scanner.accept(*form.openers))) or expected.forced
         while True:
-            yield from self._calls(form, announced)
+            yield from self._calls(form, announced) if announced else self._unannounced_calls(form)
             if announced and self._cut_short and not (yield from scanner.peek()):
                 return
             self._emit("text", scanner.passed())
-            if not (announced := (yield from self._prose("text", form.openers))):
+            while (marker := (yield from self._prose("text", (*form.openers, *closers)))) in closers:
+                closers = ()
+                yield from scanner.space()
+            if not (announced := bool(marker)):
                 return
 
-    def _prose(self, kind: Kind, markers: Sequence[str]) -> Read[bool]:
-        """Emits up to one of `markers`, less the space before it, and says whether there was one."""
+    def _reasoning(self) -> Read[tuple[str, ...]]:
+        """Reads it if there is any, and gives the closer of a wrapper that has opened after it."""
+        scanner, expected = self._scanner, self._expected
+        if expected.thinking == "never":
+            return ()
+        yield from scanner.space()
+        if not (yield from scanner.accept(expected.reasoning.opener)) and expected.thinking != "begun":
+            return ()
+        yield from scanner.space()
+        scanner.passed()
+        yield from self._prose("reasoning", (expected.reasoning.closer,))
+        yield from scanner.space()
+        wrapped = expected.wrapper and (yield from scanner.accept(expected.wrapper.opener))
+        yield from scanner.space()
+        scanner.passed()
+        return (expected.wrapper.closer,) if expected.wrapper and wrapped else ()
+
+    def _prose(self, kind: Kind, markers: Sequence[str]) -> Read[str]:
+        """Emits up to one of `markers`, less the space before it, and gives that marker, or "" at the end."""
         scanner, emit = self._scanner, partial(self._emit, kind)
         plain = re.compile(rf"[^\s{re.escape(''.join(marker[0] for marker in markers))}]*")
         while True:
             yield from scanner.run(plain, emit)
             scanner.passed()
             yield from scanner.space()
-            if (yield from scanner.accept(*markers)):
-                return True
+            if marker := (yield from scanner.accept(*markers)):
+                return marker
             more = yield from scanner.character()
             emit(scanner.passed())
             if not more:
-                return False
+                return ""
 
-    def _calls(self, form: CallFormat, announced: bool) -> Read[None]:
-        """Reads a call or a list of them. What it reads and cannot use is left in `Scanner.passed`."""
+    def _unannounced_calls(self, form: CallFormat) -> Read[None]:
+        """Those that open the reply: bare, or in fences, one after another."""
+        scanner, closers = self._scanner, dict(() if form.name_first else FENCES)
+        if not (opener := (yield from scanner.accept(*closers))):
+            yield from self._calls(form, announced=False)
+        while opener and (yield from self._calls(form, announced=False)):
+            yield from scanner.accept(closers[opener])
+            yield from scanner.space()
+            scanner.passed()
+            opener = yield from scanner.accept(*closers)
+
+    def _calls(self, form: CallFormat, announced: bool) -> Read[bool]:
+        """Reads a call or a list of them, and says whether it ended well. If not, the rest is in `Scanner.passed`."""
         scanner = self._scanner
         yield from scanner.space()
         yield from scanner.accept("[")
@@ -131,7 +163,7 @@ class ReplyParser:
             else:
                 yield from self._object(call)
             if not call.begun:
-                return
+                return False
             scanner.passed()
             yield from scanner.space()
             if not (yield from scanner.accept(",", ";")) and (yield from scanner.peek()) != "{":
@@ -140,10 +172,12 @@ class ReplyParser:
             yield from scanner.accept(closer)
             yield from scanner.space()
         scanner.passed()
+        return True
 
     def _named_call(self, call: _Call) -> Read[None]:
         scanner = self._scanner
         pieces: list[str] = []
+        pieces.append((yield from scanner.accept(*self._odd_names)))
         yield from scanner.run(_NAME, pieces.append)
         call.name = "".join(pieces)
         if not call.name or not (call.announced or call.name in self._expected.names):
