@@ -32,6 +32,13 @@ uint64_t mass(Iterator begin, Iterator end) {
   return sum;
 }
 
+// The kernels' maximum and exponential can both lose a NaN. Without an early exit, this loop is vectorised.
+bool has_nan_or_positive_infinity(const float* logits, size_t count) {
+  int found = 0;
+  for (size_t i = 0; i < count; ++i) found |= !(logits[i] < -kNever);
+  return found;
+}
+
 }  // namespace
 
 Sampler::Sampler(const Kernels& kernels, int vocab_size)
@@ -40,6 +47,7 @@ Sampler::Sampler(const Kernels& kernels, int vocab_size)
 Prediction Sampler::predict(float* logits, const Sampling& sampling, const int32_t* tokens, int position,
                             const uint32_t* allowed) {
   std::fill(logits + vocab_size_, logits + padded_size_, kNever);
+  if (has_nan_or_positive_infinity(logits, padded_size_)) return {};
   weights_.resize(padded_size_);
   const bool given = position < sampling.prompt_tokens;
   Prediction prediction;

@@ -25,7 +25,7 @@ struct Sampling {
 };
 
 struct Prediction {
-  int32_t token = -1;  // stays -1 if the logits are not finite
+  int32_t token = -1;  // stays -1 if any logit is NaN or +inf, even one of a banned token
   float logprob = 0;
   std::vector<TokenValue> top;
 };

@@ -1,13 +1,17 @@
 """Sampling, against distributions worked out in NumPy from the model's raw logprobs."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
+from kvell import LLM, ModelError, SamplingParams
 from kvell.backends.cpu import CpuBackend
 from kvell.backends.step import Sampling, Work
 from kvell.models import load_model
+from tests.support.models import write_tiny_model
 
 HISTORY = np.array([5, 9, 9, 40, 41, 41, 41, 9], np.int32)  # four of prompt, four of output
 VOCAB, DRAWS = 320, 4000
@@ -82,3 +86,16 @@ def test_stop_tokens_are_banned_until_min_tokens(predict, logprobs):
     best, second = np.argsort(-logprobs)[:2].tolist()
     assert predict(Sampling(4, min_tokens=5, stop_tokens=(best,)))[0] == second
     assert predict(Sampling(4, min_tokens=4, stop_tokens=(best,)))[0] == best
+
+
+@pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
+def test_one_nan_among_finite_logits_fails_however_the_token_is_chosen(tmp_path, device):
+    path = write_tiny_model(tmp_path, dtype="float32") / "model.safetensors"
+    weights = load_file(path)
+    weights["lm_head.weight"][300, 0] = np.nan
+    save_file(weights, path)
+    banned = {"stop_token_ids": [300], "min_tokens": 2}, {"structured_outputs": {"regex": "a+"}}
+    with LLM(tmp_path, device=device, quant="none") as llm:
+        for temperature, settings in itertools.product((0, 1), ({}, {"logprobs": 1}, {"top_k": 1}, *banned)):
+            with pytest.raises(ModelError, match="not finite"):
+                llm.generate("a", SamplingParams(temperature=temperature, max_tokens=2, **settings))

@@ -66,7 +66,9 @@ def test_predictions_are_those_of_the_native_sampler(native, device, spans):
 
 
 @pytest.mark.parametrize("spoilt", [np.nan, np.inf])
-@pytest.mark.parametrize("options", [{}, {"temperature": 1.0, "top_p": 0.5, "logprobs": 2}])
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 1.0, "top_p": 0.5, "logprobs": 2}, {"min_tokens": 10, "stop_tokens": (7,)}]
+)
 def test_logits_that_are_not_finite_fail_their_own_row_only(device, spoilt, options):
     logits = np.zeros((2, VOCAB), np.float32)
     logits[:, 7] = spoilt, 50

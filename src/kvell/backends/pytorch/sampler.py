@@ -44,6 +44,7 @@ def predict(logits: Tensor, rows: Sequence[Row], device: Device) -> list[Predict
     if sampled := [i for i, row in enumerate(rows) if not row.given]:
         places, some = device.upload(np.array(sampled)), [rows[i] for i in sampled]
         tokens[places] = _draw(_adjust(logits[places], some, device), some, device)
+    tokens = torch.where(logits.amax(1) < math.inf, tokens, NO_TOKEN)  # any NaN or +inf fails, even a banned token's
     most = min(max(row.top for row in rows), logits.shape[1])
     if most < 0:
         return [(token, 0.0, ()) for token in tokens.tolist()]
