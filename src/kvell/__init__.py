@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from kvell.errors import EngineStoppedError, KvellError, ModelError, OptionError, RequestError
+from kvell.errors import CacheError, EngineStoppedError, KvellError, ModelError, OptionError, RequestError
 
 if TYPE_CHECKING:
     from kvell.cache.history import CacheMiss
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "CacheError",
     "CacheMiss",
     "Completion",
     "EngineStoppedError",

@@ -29,5 +29,9 @@ class QueueFullError(KvellError):
     """Too many requests are waiting. The same request may succeed later."""
 
 
+class CacheError(KvellError):
+    """Stored pages could not be removed, and may still be hit."""
+
+
 class EngineStoppedError(KvellError):
     """The engine was closed, or failed, before the request ended."""

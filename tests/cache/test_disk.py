@@ -1,9 +1,12 @@
 """The disk tier, on real files."""
 
 import errno
+import fcntl
 import os
 import shutil
 import stat
+import subprocess
+import sys
 import time
 from unittest.mock import Mock
 
@@ -15,8 +18,9 @@ from hypothesis import strategies as st
 from kvell.cache.disk import page_file, upkeep
 from kvell.cache.disk.folder import Folder
 from kvell.cache.disk.store import DiskTier
-from kvell.cache.keys import Label, page_key, root_key
+from kvell.cache.keys import Label, page_key, root_key, space_of
 from kvell.cache.tier import DamagedPageError
+from kvell.errors import CacheError
 from tests.support.runner import PAGE_BYTES, Runner
 
 PROMPT = list(range(13))
@@ -176,3 +180,45 @@ def test_a_lost_label_comes_back(tmp_path):
     next(tmp_path.rglob("about.json")).unlink()
     ask(tmp_path, [9] * 5)
     assert [summary.about for summary in upkeep.summarise(Folder(tmp_path))] == [{"model": "m"}]
+
+
+def test_a_held_lock_is_waited_for_once_and_writing_resumes_after_it(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("kvell.cache.disk.folder.LOCK_SECONDS", 0.05)
+    monkeypatch.setattr("kvell.cache.disk.store.RETRY_SECONDS", 0)
+    server, space = tier(tmp_path), space_of(label(1).key)
+    assert server.store(label(1), 1, DATA)
+    with (tmp_path / "pages/kvell-ledger").open() as ledger:
+        fcntl.flock(ledger, fcntl.LOCK_EX)
+        assert not server.store(label(2), 2, DATA)
+        monkeypatch.setattr("kvell.cache.disk.folder.LOCK_SECONDS", 10**6)
+        with pytest.raises(CacheError, match="another process holds the lock"):
+            server.forget(space)
+        assert len(list(server.fetch([label(1).key]))) == 1
+    assert len(caplog.records) == 1 and "kvell-ledger" in caplog.text
+    assert server.store(label(2), 2, DATA)
+    server.forget(space)
+    assert not files(tmp_path) and server.used == 0
+
+
+def test_a_child_that_inherits_the_ledger_does_not_keep_its_lock(tmp_path, monkeypatch):
+    server, flock = tier(tmp_path), Mock(wraps=fcntl.flock)
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with Folder(tmp_path).ledger():
+        child = subprocess.Popen(
+            [sys.executable, "-c", "input()"], stdin=subprocess.PIPE, pass_fds=[flock.call_args.args[0]]
+        )
+    try:
+        assert server.store(label(1), 1, DATA)
+    finally:
+        child.communicate(b"\n")
+
+
+def test_forgetting_fails_only_if_pages_remain(tmp_path):
+    (tmp_path / "file").touch()
+    tier(tmp_path / "file").forget(space := space_of(label(1).key))
+    server = tier(tmp_path)
+    assert server.store(label(1), 1, DATA)
+    (place := tmp_path / "pages" / space.hex()).rename(tmp_path / "moved")
+    place.symlink_to(tmp_path / "moved")
+    with pytest.raises(CacheError, match="link"):
+        server.forget(space)

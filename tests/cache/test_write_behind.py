@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from kvell.cache.host import HostTier
-from kvell.cache.keys import root_key
+from kvell.cache.keys import root_key, space_of
 from kvell.cache.write_behind import WriteBehind
+from kvell.errors import CacheError
 from kvell.scheduler.request import Request
 
 
@@ -41,3 +42,15 @@ def test_the_tier_gets_the_old_bytes_or_nothing(rescues):
     writer.close()
     assert [page.tolist() for page in tier.fetch([label.key])] == [[1] * 16] * rescues
     assert (writer.written, writer.skipped) == (rescues, not rescues)
+
+
+def test_forgetting_gives_up_on_a_writer_that_is_stuck(monkeypatch):
+    monkeypatch.setattr("kvell.cache.write_behind.STALL_SECONDS", 0.01)
+    memory, label = SlowMemory(True), Request([1] * 4, 4, root_key("model"), 4).label(0)
+    writer = WriteBehind(HostTier(64, 16), memory)
+    writer.offer([(label, 1, 0)])
+    assert memory.copying.wait(30)
+    with pytest.raises(CacheError, match="not responding"):
+        writer.forget(space_of(label.key))
+    memory.reused.set()
+    writer.close()

@@ -1,5 +1,6 @@
 """The disk tier under real servers: restarts, kills, shared folders and disks that refuse."""
 
+import fcntl
 import os
 import random
 import shutil
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import httpx
@@ -108,11 +110,47 @@ def test_verify_names_damage_and_repairs_it(tiny_model):
         assert cache("verify", server, "--repair").returncode == cache("verify", server).returncode == 0
 
 
+def after_mounting(how, folder):
+    """A launcher for a command that sees `folder` mounted so."""
+    launcher = ["unshare", "-rm", "sh", "-c", f'mount {how} "$0" && exec "$@"', str(folder)]
+    if sys.platform != "linux" or not shutil.which("unshare") or subprocess.run([*launcher, "true"]).returncode:
+        pytest.skip("cannot mount a file system here")
+    return launcher
+
+
+def test_a_reset_that_cannot_remove_the_pages_is_an_error(tiny_model, tmp_path):
+    mount = after_mounting('--bind -o ro "$0"', tmp_path)
+    with Server("--cache-dir", tmp_path, model=tiny_model) as server:
+        ask(server, prompt(1))
+    with Server("--cache-dir", tmp_path, model=tiny_model, launcher=mount) as server:
+        assert server.http.post("/reset_prefix_cache").is_server_error
+        assert "Read-only file system" in server.log() and "Traceback" not in server.log()
+        assert ask(server, prompt(1))[1]["cached_by_tier"]["disk"] == 192
+
+
+def test_a_lock_that_another_process_holds_stops_neither_answers_nor_the_end(tiny_model):
+    with Server(model=tiny_model) as server, ThreadPoolExecutor(40) as clients:
+        cold, _ = ask(server, prompt(1))
+        wait_for_pages(server.cache_dir, 6)
+        with (server.cache_dir / "pages/kvell-ledger").open() as ledger:
+            fcntl.flock(ledger, fcntl.LOCK_EX)
+            ask(server, prompt(2))  # so the writer meets the lock too
+            resets = [clients.submit(server.http.post, "/reset_prefix_cache") for _ in range(40)]
+            assert ask(server, prompt(1))[0] == cold
+            assert all(reset.result().is_server_error for reset in resets)
+            refusal = cache("clear", server)
+            assert refusal.returncode and "another process holds the lock" in refusal.stderr
+            server.stop()
+            assert server.process.returncode == 0 and "Traceback" not in server.log()
+            server.start()
+            ask(server, prompt(3))
+            server.stop()  # while its writer waits
+            assert server.process.returncode == 0
+
+
 @pytest.mark.parametrize("options", ["size=40k", "ro"], ids=["full", "read-only"])
 def test_a_disk_that_refuses_gives_one_warning(tiny_model, tmp_path, options):
-    mount = ["unshare", "-rm", "sh", "-c", f'mount -t tmpfs -o {options} none "$0" && exec "$@"', str(tmp_path)]
-    if sys.platform != "linux" or not shutil.which("unshare") or subprocess.run([*mount, "true"]).returncode:
-        pytest.skip("cannot mount a file system here")
+    mount = after_mounting(f"-t tmpfs -o {options} none", tmp_path)
     with Server("--cache-dir", tmp_path, model=tiny_model, launcher=mount) as server:
         for seed in range(4):
             assert ask(server, prompt(seed))[0] == ask(server, prompt(seed))[0]

@@ -54,7 +54,8 @@ class Tier(Source, Protocol):
     def store(self, label: Label, stamp: Stamp, data: Bytes) -> bool:
         """Takes over `data`, evicting only pages with lower stamps. False if the page was not kept."""
 
-    def forget(self, space: Space) -> None: ...
+    def forget(self, space: Space) -> None:
+        """Raises `CacheError` if pages of the space remain."""
 
     def labels(self, space: Space) -> Iterator[Label]:
         """The pages that it had before this process started."""

@@ -16,11 +16,12 @@ from kvell.cache.events.journal import Journal
 from kvell.cache.eviction import Stamp
 from kvell.cache.keys import Key, Label, Space, space_of
 from kvell.cache.tier import Bytes, PageMemory, Tier
+from kvell.errors import CacheError
 
 logger = logging.getLogger("kvell")
 
 RESCUE_BYTES = 256 << 20  # for pages that leave the pool before the tier has taken them; more are dropped
-STALL_SECONDS = 10  # a flush gives up on a tier that takes no page for this long
+STALL_SECONDS = 10  # `flush` and `forget` give up on a tier that is stuck for this long
 
 
 @dataclass(slots=True)
@@ -80,10 +81,14 @@ class WriteBehind:
         with self._changed:
             for offer in [offer for key, offer in self._queue.items() if space_of(key) == space]:
                 self._dequeue(offer)
-        with self._writing:
+        if not self._writing.acquire(timeout=STALL_SECONDS):
+            raise CacheError(f"The {self.name} cache is not responding, so prompts may still hit it. Try again later.")
+        try:
             self.tier.forget(space)
             if self._journal:
                 self._journal.forget(space, self.name)
+        finally:
+            self._writing.release()
 
     def keep_journal(self, journal: Journal, spaces: Sequence[Space]) -> None:
         """Enters what the tier holds of these spaces, in the background, and every change from now on."""

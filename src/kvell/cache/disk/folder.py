@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import json
 import os
@@ -25,6 +26,9 @@ _FILE_NAME = re.compile(rf"[0-9a-f]{{{2 * (KEY_BYTES - SPACE_BYTES)}}}(\.kv|\.\w
 _LEDGER = struct.Struct("<qqq")
 _LEDGER_NAME = "kvell-ledger"
 _DAY_SECONDS = 86400
+LOCK_SECONDS = 2  # the longest wait for another process, which holds the ledger's lock for one page or one scan
+_BRIEF_SECONDS = 0.02  # the wait while that lock seems stuck
+_POLL_SECONDS = 0.001
 
 
 def default_cache_dir() -> Path:
@@ -60,6 +64,7 @@ class Folder:
     def __init__(self, cache_dir: str | os.PathLike[str] | None) -> None:
         self.cache_dir = Path(cache_dir or default_cache_dir()).expanduser().absolute()
         self.root = self.cache_dir / "pages"
+        self._lock_stuck = False
 
     def path(self, key: Key) -> Path:
         return self.root / space_of(key).hex() / f"{key[SPACE_BYTES:].hex()}.kv"
@@ -91,6 +96,13 @@ class Folder:
                 if _FILE_NAME.fullmatch(entry.name) and not entry.is_dir(follow_symlinks=False):
                     yield Entry(entry.path, entry.stat(follow_symlinks=False))
 
+    def holds_pages(self, space: Space) -> bool:
+        """True as well if its folder can be reached but not listed, since pages are opened by name."""
+        try:
+            return any(not entry.partial for entry in self.entries(space))
+        except OSError:
+            return os.path.lexists(self._about_path(space))
+
     def remove_space(self, space: Space) -> tuple[int, int]:
         """Returns the pages and the bytes that were removed."""
         pages = size = 0
@@ -106,15 +118,20 @@ class Folder:
 
     @contextmanager
     def ledger(self) -> Iterator[Ledger]:
-        """Locks out other processes, and saves the changes. The system frees the lock of a process that dies."""
+        """Locks out other processes, or raises `TimeoutError`, and saves the changes.
+
+        The system frees the lock of a process that dies, but not that of one which is stopped.
+        """
         descriptor = os.open(self.root / _LEDGER_NAME, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            self._lock(descriptor)
             ledger = _parse_ledger(os.pread(descriptor, _LEDGER.size + 8, 0))
             yield ledger
             record = _LEDGER.pack(*astuple(ledger))
             os.pwrite(descriptor, record + xxh3_64_digest(record), 0)
         finally:
+            with suppress(OSError):  # closing is not enough: a child forked meanwhile would keep the lock
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
 
     def read_ledger(self) -> Ledger:
@@ -123,6 +140,19 @@ class Folder:
                 return _parse_ledger(file.read(_LEDGER.size + 8))
         except OSError:
             return Ledger()
+
+    def _lock(self, descriptor: int) -> None:
+        """Only the first to meet a stuck lock waits long, so that the waits of those behind it do not add up."""
+        deadline = time.monotonic() + (_BRIEF_SECONDS if self._lock_stuck else LOCK_SECONDS)
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._lock_stuck = False
+                return
+            if time.monotonic() > deadline:
+                self._lock_stuck = True
+                raise TimeoutError(errno.ETIMEDOUT, f"another process holds the lock on pages/{_LEDGER_NAME}")
+            time.sleep(_POLL_SECONDS)
 
     def _about_path(self, space: Space) -> Path:
         return self.root / space.hex() / "about.json"

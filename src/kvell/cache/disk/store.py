@@ -18,6 +18,7 @@ from kvell.cache.disk.folder import Folder, Ledger, key_of
 from kvell.cache.eviction import EvictionQueue, Stamp
 from kvell.cache.keys import Key, Label, Space, space_of
 from kvell.cache.tier import Bytes, DamagedPageError
+from kvell.errors import CacheError
 
 logger = logging.getLogger("kvell")
 
@@ -91,12 +92,21 @@ class DiskTier:
         return kept
 
     def forget(self, space: Space) -> None:
+        cause = "their folder is a link"
         try:
             if space in self._folder.spaces():
                 self._folder.remove_space(space)
+                return
         except OSError as error:
             self._failed(error)
-        self.used = max(0, self._folder.read_ledger().used)
+            cause = error.strerror or str(error)
+        finally:
+            self.used = max(0, self._folder.read_ledger().used)
+        if self._folder.holds_pages(space):
+            raise CacheError(
+                f"The pages on disk cannot be removed ({cause}), so prompts may still hit them. "
+                "Fix that and try again, or restart with --disk-cache 0."
+            )
 
     def labels(self, space: Space) -> Iterator[Label]:
         with suppress(OSError):
