@@ -11,16 +11,21 @@ from dataclasses import fields, replace
 from numbers import Integral
 from typing import Any, Self, cast
 
+import numpy as np
+
 from kvell.backends.base import Backend
+from kvell.engine.arguments import OneParams, Params, one_params, read_keywords, read_params
 from kvell.engine.core import Engine, Prompt
 from kvell.engine.options import DEFAULT_MODEL, EngineOptions
 from kvell.engine.outputs import Completion, join
-from kvell.engine.streams import AsyncStream, Stream
+from kvell.engine.streams import AsyncStream, Stream, refuse_fork
 from kvell.errors import ModelError, OptionError, RequestError
 from kvell.sampling.params import SamplingParams
 
 Messages = Sequence[Mapping[str, Any]]
-Params = SamplingParams | Sequence[SamplingParams] | None
+_Job = tuple[list[list[int]], SamplingParams]
+
+_pytorch_owner: dict[str, int] = {}  # a forked child inherits it
 
 
 class LLM:
@@ -35,8 +40,11 @@ class LLM:
         known = [option.name for option in fields(EngineOptions)]
         if unknown := options.keys() - set(known):
             raise OptionError(f"Unknown option {min(unknown)}. The options are {', '.join(known)}.")
-        self._engine = Engine(os.fspath(model), EngineOptions(**options))
-        self._finalizer = weakref.finalize(self, self._engine.close)
+        settings, self._process = EngineOptions(**options), os.getpid()
+        if settings.device == "torch-cpu":
+            _claim_pytorch(self._process)
+        self._engine = Engine(os.fspath(model), settings)
+        self._finalizer = weakref.finalize(self, _close, self._engine, self._process)
 
     @property
     def max_model_len(self) -> int:
@@ -46,23 +54,26 @@ class LLM:
         """The tokens of a text, or of a conversation up to the start of the assistant's next turn."""
         if isinstance(prompt, str):
             return self._engine.encode(prompt)
-        return self._engine.encode_chat(prompt, **template_options)
+        return self._engine.encode_chat(prompt, **self._chat_arguments(None, template_options)[1])
 
     def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._engine.tokenizer.decode(self._engine.encode(token_ids), skip_special_tokens)
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
+    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None, **keywords: Any) -> list[Completion]:
         """Completes one prompt or many, each text or token ids. Returns `n` completions per prompt, in order.
 
-        `params` is one for all prompts, or one for each.
+        `params` is one for all prompts, or one for each. vLLM's keywords are obeyed or refused.
         """
+        jobs = self._jobs(prompts, read_params(params, keywords))
         with ExitStack() as stack:
-            streams = [stack.enter_context(closing(Stream(self._engine, *job))) for job in self._jobs(prompts, params)]
+            streams = [stack.enter_context(closing(Stream(self._engine, *job))) for job in jobs]
             return _numbered([join(piece for pieces in stream for piece in pieces) for stream in streams])
 
-    async def agenerate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
+    async def agenerate(
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, **keywords: Any
+    ) -> list[Completion]:
         """`generate` for an event loop. Cancelling the task cancels the work."""
-        jobs = self._jobs(prompts, params)
+        jobs = self._jobs(prompts, read_params(params, keywords))
         for _, each in jobs:
             await self._compile(each)
         with ExitStack() as stack:
@@ -73,32 +84,31 @@ class LLM:
         self, messages: Messages | Sequence[Messages], params: Params = None, **template_options: Any
     ) -> list[Completion]:
         """Answers one conversation or many. Further keywords go to the chat template."""
-        if misplaced := template_options.keys() & {setting.name for setting in fields(SamplingParams)}:
-            name = min(misplaced)
-            raise RequestError(f"{name} is a sampling setting. Pass SamplingParams({name}=...) instead.", name)
+        params, options = self._chat_arguments(params, template_options)
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations = cast(Sequence[Messages], messages if many else [messages])
-        return self.generate([self._engine.encode_chat(turns, **template_options) for turns in conversations], params)
+        return self.generate([self._engine.encode_chat(turns, **options) for turns in conversations], params)
 
-    def stream(self, prompt: Prompt | Messages, params: SamplingParams | None = None) -> Iterator[Completion]:
+    def stream(self, prompt: Prompt | Messages, params: OneParams = None, **keywords: Any) -> Iterator[Completion]:
         """Yields the output for a prompt or a conversation piece by piece. Closing the iterator cancels the work."""
-        with closing(Stream(self._engine, [self._encode(prompt)], params or SamplingParams())) as stream:
+        with closing(Stream(self._engine, *self._job(prompt, read_params(params, keywords)))) as stream:
             for pieces in stream:
                 yield from pieces
 
     async def astream(
-        self, prompt: Prompt | Messages, params: SamplingParams | None = None
+        self, prompt: Prompt | Messages, params: OneParams = None, **keywords: Any
     ) -> AsyncIterator[Completion]:
         """`stream` for an event loop."""
-        prompts = [self._encode(prompt)]
-        await self._compile(params)
-        with closing(AsyncStream(self._engine, prompts, params or SamplingParams(), bounded=False)) as stream:
+        prompts, settings = self._job(prompt, read_params(params, keywords))
+        await self._compile(settings)
+        with closing(AsyncStream(self._engine, prompts, settings, bounded=False)) as stream:
             async for pieces in stream:
                 for piece in pieces:
                     yield piece
 
     def reset_prefix_cache(self) -> None:
         """Forgets this model's cached pages, on disk too."""
+        refuse_fork(self._process)
         self._engine.reset_prefix_cache()
 
     def close(self) -> None:
@@ -113,11 +123,15 @@ class LLM:
 
     def _lend_backend(self) -> Backend:
         """For `kvell.speculative`, which runs these weights over pages of its own. Raises once this is closed."""
+        refuse_fork(self._process)
         return self._engine.backend
 
-    async def _compile(self, params: SamplingParams | None) -> None:
-        if params and params.structured_outputs:
+    async def _compile(self, params: SamplingParams) -> None:
+        if params.structured_outputs:
             await asyncio.to_thread(self._engine.check_constraint, params)
+
+    def _chat_arguments(self, params: Params, keywords: Mapping[str, Any]) -> tuple[Params, dict[str, Any]]:
+        return read_keywords(params, keywords, self._engine.chat_template.source(for_tools="tools" in keywords))
 
     def _encode(self, prompt: Any) -> list[int]:
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
@@ -126,15 +140,33 @@ class LLM:
             raise RequestError("This takes one prompt, not a list of them. Use generate for many.", "prompt")
         return self._engine.encode(prompt)
 
-    def _jobs(self, prompts: Any, params: Params) -> list[tuple[list[list[int]], SamplingParams]]:
+    def _job(self, prompt: Any, params: Params) -> _Job:
+        refuse_fork(self._process)
+        return [self._encode(prompt)], one_params(params)
+
+    def _jobs(self, prompts: Any, params: Params) -> list[_Job]:
+        refuse_fork(self._process)
         prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
         single = not isinstance(prompts, list | tuple) or (prompts and isinstance(prompts[0], Integral | Mapping))
         encoded = [self._encode(prompt) for prompt in ([prompts] if single else prompts)]
-        if params is None or isinstance(params, SamplingParams):
-            return [(encoded, params or SamplingParams())]
-        if len(params) != len(encoded) or not all(isinstance(each, SamplingParams) for each in params):
-            raise RequestError(f"params must be a SamplingParams, or a list of {len(encoded)}: one per prompt.")
-        return [([prompt], each) for prompt, each in zip(encoded, params, strict=True)]
+        if not isinstance(params, Sequence | np.ndarray):
+            return [(encoded, one_params(params))]
+        if len(params) != len(encoded):
+            raise RequestError(
+                f"params must be a SamplingParams, or a list of {len(encoded)}: one per prompt.", "params"
+            )
+        return [([prompt], one_params(each)) for prompt, each in zip(encoded, params, strict=True)]
+
+
+def _claim_pytorch(process: int) -> None:
+    """Once PyTorch has used its CPU threads, it hangs in any forked child. For a GPU, it raises by itself."""
+    if _pytorch_owner.setdefault("process", process) != process:
+        raise OptionError('PyTorch cannot run after a fork. Start processes with "spawn", or use device="cpu".')
+
+
+def _close(engine: Engine, process: int) -> None:
+    if os.getpid() == process:  # a forked child would wait for threads that it lacks, or cut its parent's connections
+        engine.close()
 
 
 def _numbered(jobs: list[list[Completion]]) -> list[Completion]:

@@ -84,6 +84,8 @@ class EngineOptions:
         object.__setattr__(self, "peer", _peer_urls(self.peer))
         for option in fields(self):
             value, flag, about = getattr(self, option.name), flag_name(option.name), option.metadata
+            if hasattr(value, "tolist"):  # a NumPy scalar
+                object.__setattr__(self, option.name, value := value.tolist())
             if value is None and option.default is None:
                 continue
             if about["kind"] == "SIZE":

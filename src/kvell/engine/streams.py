@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -11,8 +12,17 @@ from typing import Self
 
 from kvell.engine.core import LOCAL, Caller, Engine
 from kvell.engine.outputs import Completion
-from kvell.errors import KvellError
+from kvell.errors import EngineStoppedError, KvellError
 from kvell.sampling.params import SamplingParams
+
+
+def refuse_fork(owner: int) -> None:
+    """Threads do not follow a fork, so a child would wait for the engine for ever. `owner` is a process id."""
+    if os.getpid() != owner:
+        raise EngineStoppedError(
+            "This LLM was made before a fork, and its engine runs only in the parent process. "
+            "Make the LLM in the process that uses it, or share one among threads."
+        )
 
 
 class _Stream:
@@ -24,14 +34,14 @@ class _Stream:
         bounded: bool,
         caller: Caller = LOCAL,
     ) -> None:
-        self._engine = engine
+        self._engine, self._process = engine, os.getpid()
         self._inbox: deque[list[Completion] | KvellError] = deque()
         self._unfinished = len(prompts) * params.n
         self._job = engine.submit(prompts, params, self._receive, bounded, caller)
 
     def close(self) -> None:
         """Cancels whatever has not finished."""
-        if self._unfinished:
+        if self._unfinished and os.getpid() == self._process:
             self._unfinished = 0
             self._engine.cancel(self._job)
             self._wake()
@@ -65,6 +75,7 @@ class Stream(_Stream):
 
     def __next__(self) -> list[Completion]:
         while self._unfinished:
+            refuse_fork(self._process)
             self._news.clear()
             if pieces := self._drain():
                 return pieces
@@ -92,6 +103,7 @@ class AsyncStream(_Stream):
 
     async def __anext__(self) -> list[Completion]:
         while self._unfinished:
+            refuse_fork(self._process)
             self._news.clear()
             if pieces := self._drain():
                 return pieces
