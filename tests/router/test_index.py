@@ -69,6 +69,19 @@ def test_a_match_crosses_layers_and_leaves_the_last_token():
     assert index.match(Prompt(PROMPT), "ab") == {"a": (4, 8, 0)}
 
 
+def test_a_report_of_reused_blocks_is_no_second_copy_but_a_recomputed_block_is():
+    assert len(send(PrefixIndex(), WHOLE, WHOLE, removed([1, 2, 3, 4]))) == 0
+    index = send(PrefixIndex(), WHOLE, stored([4], PROMPT[12:], parent=3), WHOLE, removed([4]))
+    assert rates(index) == [1, 0, 0]
+    assert rates(send(index, removed([4]))) == [0.75, 0, 0]
+
+
+def test_remote_blocks_are_not_the_node_s_own():
+    index = send(PrefixIndex(), WHOLE | {"locality": "REMOTE"})
+    assert len(index) == 0 and index.skipped == {"remote": 1}
+    assert rates(send(index, WHOLE | {"locality": "LOCAL"}, removed([1], locality="REMOTE"))) == [1, 0, 0]
+
+
 def test_mappings_of_removed_blocks_are_kept_only_for_a_while():
     index = send(PrefixIndex(), WHOLE, removed([1, 2, 3, 4]))
     for first in (10, 10 + DEPARTED_BLOCKS):
@@ -152,7 +165,8 @@ def test_random_events_agree_with_counting_copies(seed):
         prompt = rng.choices([0, 1], [3, 1], k=rng.randint(1, 5))
         if action < 0.35:
             event = stored(hashes(prompt, twin), prompt, medium=media[layer], size=1)
-            copies[node].update((tuple(prompt[: depth + 1]), layer, twin) for depth in range(len(prompt)))
+            arrived = Counter((tuple(prompt[: depth + 1]), layer, twin) for depth in range(len(prompt)))
+            copies[node] = copies[node] + arrived if layer else copies[node] | arrived
         elif action < 0.97:
             event = removed(hashes(prompt, twin)[-1:], media[layer])
             copies[node] -= Counter([(tuple(prompt), layer, twin)])

@@ -35,7 +35,8 @@ def route(
         typer.Option(
             envvar="KVELL_REPLICA",
             metavar="URL",
-            help="A server; repeat it. For vLLM's events, write URL,events=tcp://HOST:PORT,replay=tcp://HOST:PORT.",
+            help="A server; repeat it. For vLLM's events, write URL,events=auto, or URL,events=tcp://HOST:PORT,"
+            "replay=tcp://HOST:PORT.",
         ),
     ] = None,
     prefill: Annotated[

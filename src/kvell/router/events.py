@@ -110,6 +110,8 @@ def decode(payload: bytes) -> Batch:
 def _event(raw: msgspec.Raw) -> Event:
     try:
         match fields := msgspec.msgpack.decode(raw):
+            case {"type": "BlockStored" | "BlockRemoved", "locality": str(place)} if place.upper() == "REMOTE":
+                return Skipped("remote")
             case {"type": "BlockStored"}:
                 salt = msgspec.convert(fields.get("cache_salt"), str | None)
                 return _stored(msgspec.convert(fields, _WireStored), salt)

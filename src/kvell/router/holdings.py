@@ -35,6 +35,8 @@ class Holdings:
         else:
             router_hashes = [self._resolve(engine_hash) for engine_hash in event.engine_hashes]
         mappings, shift, arrived = self._mappings, _SHIFTS[layer], list[int]()
+        # vLLM can repeat the blocks that a request reuses, which run from the prompt's start, and removes them once.
+        most = 1 if layer == 0 and event.parent is None else _MOST_COPIES
         for engine_hash, router_hash in zip(event.engine_hashes, router_hashes, strict=True):
             if router_hash is None:
                 continue
@@ -45,7 +47,7 @@ class Holdings:
             copies = mapping >> shift & _MOST_COPIES
             if not copies:
                 arrived.append(router_hash)
-            mappings[engine_hash] = mapping + ((copies < _MOST_COPIES) << shift)
+            mappings[engine_hash] = mapping + ((copies < most) << shift)
         self._table.add(arrived, self.slot + layer)
         return obstacle if None in router_hashes else None
 

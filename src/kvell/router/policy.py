@@ -100,6 +100,11 @@ class Policy(Generic[Node]):
             self._at(now + seconds, partial(booking._end_prefill, now + seconds, observed=False))
         return booking
 
+    def best_hit(self, prompt: Prompt, nodes: Iterable[Node]) -> int:
+        """The most tokens that one of `nodes` is expected to reuse."""
+        self._catch_up()
+        return max(map(sum, self._hits(prompt, {name: self._node(name) for name in nodes}).values()), default=0)
+
     def report(self, node: Node, running: int, waiting: int) -> None:
         """Takes a node's polled counts. Whatever exceeds our bookings is others' traffic, until the next report."""
         self._catch_up()

@@ -108,6 +108,29 @@ def test_a_vllm_replica_is_followed_through_gaps_and_restarts(with_topic):
             assert router.count("syncs_total", vllm.url) == 3
 
 
+@pytest.mark.parametrize("status", [403, 404])
+def test_a_default_vllm_is_asked_for_its_event_addresses_and_through_tokenize(status):
+    def answer(request):
+        if request.path.endswith("/render"):
+            return request.reply({"error": {"message": "Forbidden"}}, status)
+        return request.reply({"tokens": prompt(json.loads(request.body)["seed"], 65)})
+
+    with publishing() as events, publishing() as none, Stub(answer) as holder, Stub(answer) as other:
+        for replica, ports in ((holder, events.ports), (other, none.ports)):
+            source = {"endpoint": f"tcp://*:{ports[0]}", "replay_endpoint": f"tcp://*:{ports[1]}", "publisher": "zmq"}
+            replica.pages["/kv_event_sources"] = json.dumps({"0": source}).encode()
+        for seed in range(20):
+            events.add(stored(seed), live=False)
+        with Router("--replica", f"{holder.url},events=auto", "--replica", f"{other.url},events=auto") as router:
+            blocks(router, 80)
+            until(lambda: router.count("replica_events") == 2)
+            chats = [{"messages": [], "seed": seed, "max_tokens": 1} for seed in range(20)]
+            homes = [router.http.post("/v1/chat/completions", json=chat).headers["x-kvell-replica"] for chat in chats]
+            assert homes == [holder.url] * 20
+            refusals = sum(request.path.endswith("/render") for request in holder.seen + other.seen)
+            assert 1 <= refusals == router.log().count("--enable-scale-out") <= 2
+
+
 def test_a_gap_that_replay_cannot_fill_and_a_new_epoch_bring_a_snapshot():
     def show(epoch, seq, *seeds, cut=0):
         values = [{"epoch": epoch, "later": [1], "seq": seq}, *map(stored, seeds)]

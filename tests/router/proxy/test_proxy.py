@@ -4,6 +4,7 @@ import gzip
 import signal
 import subprocess
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -11,6 +12,7 @@ import httpx
 import pytest
 
 from kvell import OptionError
+from kvell.router.proxy.prompts import MOST_TOKENS, estimate, read_fields
 from kvell.router.proxy.settings import Address, parse_address
 from tests.router.proxy.support import Router, Stub, over, prompt, until
 from tests.support.server import KVELL
@@ -94,6 +96,49 @@ def test_malformed_http_is_refused(proxy, start):
 def test_a_redirect_is_not_followed(proxy, running):
     router, _ = proxy(lambda request: request.reply({}, 307, location=running[3].url))
     assert router.http.post("/v1/completions", json={"prompt": "a"}).status_code == 307
+
+
+def test_a_redirect_to_the_replica_itself_leads_back_to_the_router(proxy):
+    router, _ = proxy(lambda request: request.reply({}, 307, location=f"{request.server.url}//v1/models?a"))
+    assert router.http.get("/v1/models/").headers["location"] == "/v1/models?a"
+
+
+def test_its_own_errors_on_anthropic_s_routes_have_anthropic_s_envelope(proxy):
+    router, _ = proxy(lambda request: None)
+    for path, body, status, kind in (
+        ("/v1/messages", b"{}", 503, "api_error"),
+        ("/v1/messages/count_tokens", bytes(65_537), 413, "request_too_large"),
+    ):
+        answer = router.http.post(path, content=body)
+        assert (answer.status_code, answer.json()["type"], answer.json()["error"]["type"]) == (status, "error", kind)
+
+
+@pytest.mark.parametrize(
+    ("path", "booked"), [("/v1/responses/input_tokens", 0), ("/v1/messages/count_tokens", 0), ("/v1/responses/", 1)]
+)
+def test_a_count_is_not_booked_as_a_generation(proxy, path, booked):
+    router, _ = proxy(lambda request: request.reply({"booked": router.count("requests_in_flight")}))
+    assert router.http.post(path, json={"input": "a"}).json() == {"booked": booked}
+
+
+def test_with_allowed_origins_a_page_can_read_every_answer():
+    def allowed(answer):
+        return answer.status_code, answer.headers.get("access-control-allow-origin")
+
+    asked = {"access-control-request-method": "POST", "access-control-request-headers": "x-api-key"}
+    ours, theirs = {"origin": "https://a.test"}, {"origin": "https://b.test"}
+    with (
+        Stub(lambda request: request.reply({}, **{"access-control-allow-origin": "*"})) as replica,
+        over(replica, flags=("--allowed-origins", "https://A.test/", "--max-body-size", "1KiB")) as router,
+    ):
+        preflight = router.http.options("/v1/messages", headers=ours | asked)
+        assert allowed(preflight) == (200, "https://a.test")
+        assert preflight.headers["access-control-allow-headers"] == "x-api-key" and not replica.seen
+        assert allowed(router.http.options("/v1/messages", headers=theirs | asked)) == (400, None)
+        assert allowed(router.http.get("/v1/models", headers=ours)) == (200, "https://a.test")
+        assert allowed(router.http.get("/v1/models", headers=theirs)) == (200, None)
+        assert allowed(router.http.get("/health", headers=ours)) == (200, "https://a.test")
+        assert allowed(router.http.post("/v1/messages", content=bytes(2000), headers=ours)) == (413, "https://a.test")
 
 
 def test_internal_routes_and_large_bodies_reach_no_replica(proxy):
@@ -225,6 +270,32 @@ def test_a_signal_lets_requests_finish_and_a_second_ends_them(how):
         assert long.read().startswith(EVENT + b'data: {"error"')
         assert router.process.wait(30) == 0 and "Traceback" not in router.log()
         releases["/long"].set()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b'{"prompt": [%b1]}' % (b"1," * 4_000_000),
+        b'{"prompt": [%b1]}' % (b"1," * 400_000),
+        b'{"prompt": [%b[]]}' % (b"[]," * 2_500_000),
+        b'{"messages": ["%b"]}' % (b"a" * 8_000_000),
+    ],
+    ids=["ids", "fewer ids", "lists", "text"],
+)
+def test_the_work_that_a_large_body_causes_is_bounded(body):
+    tracemalloc.start()
+    try:
+        demand = estimate("/v1/completions", read_fields(body), {})
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(demand.ids) == MOST_TOKENS and not demand.single and peak < 20 * 2**20
+
+
+def test_a_body_with_endless_fields_is_not_read():
+    fields = [b'"%d": 0' % number for number in range(100_000)]
+    assert len(read_fields(b"{%b}" % b",".join(fields[:1000]))) == 1000
+    assert read_fields(b"{%b}" % b",".join(fields)) == {}
 
 
 def test_addresses():

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import asyncio
-from contextlib import closing, suppress
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import replace
 from urllib.parse import unquote
 
 from aiohttp import web
+from blake3 import blake3
 
 from kvell.router.proxy import handover
+from kvell.router.proxy.client import Client
 from kvell.router.proxy.feed import Links
 from kvell.router.proxy.metrics import Metrics
+from kvell.router.proxy.origins import preflight
 from kvell.router.proxy.pool import Pool
-from kvell.router.proxy.prompts import estimate, read_fields
+from kvell.router.proxy.prompts import GENERATION_ROUTES, Demand, Fields, estimate, read_fields
 from kvell.router.proxy.render import render
 from kvell.router.proxy.replica import Replica
 from kvell.router.proxy.upstream import FAILURES, Call, Reply
 from kvell.router.proxy.wire import ProxyError, no_replica, request_headers, response_headers
 
 # A replica opens these to its own host without a key, and the proxy may be on that host.
-_INTERNAL = ("kv", "server_info")
+_INTERNAL = ("kv", "kv_event_sources", "server_info")
 _RESET_SECONDS = 60
+_SMALL_BODY_BYTES = 2**16
 
 
 class Proxy:
@@ -31,6 +38,7 @@ class Proxy:
         self._links, self._prefill = links, prefill
         self._metrics = Metrics(self.pools)
         self._open = 0
+        self._reading, self._rested_at = asyncio.Lock(), 0.0
         self.idle = asyncio.Event()
         self.idle.set()
 
@@ -38,47 +46,85 @@ class Proxy:
         """The server cancels this when the client disconnects."""
         self._open += 1
         self.idle.clear()
+        path = unquote(request.rel_url.raw_path)
+        path = path.rstrip("/") or path  # as a Kvell server reads it
+        client = Client(request, path, self._links.settings.allowed_origins)
         try:
-            return await self._answer(request)
+            return await self._answer(request, path, client)
         except ProxyError as error:
-            self._metrics.unserved += error.status == 503
-            return error.response()
+            self._metrics.unserved += error.code == "no_replica"
+            self._metrics.barred += error.code == "request_barred"
+            return await client.fail(error)
         finally:
+            client.close()
             self._open -= 1
             if not self._open:
                 self.idle.set()
 
-    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _answer(self, request: web.BaseRequest, path: str, client: Client) -> web.StreamResponse:
         if not request.raw_path.isascii():
             raise ProxyError(400, "The URL must be ASCII. Percent-encode other characters.")
-        path = unquote(request.rel_url.raw_path)
         segments = [segment for segment in path.split("/") if segment not in ("", ".")]
         if not path.startswith("/") or ".." in segments or (segments and segments[0] in _INTERNAL):
             raise ProxyError(404, f"Not Found: {request.method} {ascii(path)[1:-1]:.200}")
+        if (own := self._own_answer(request, path)) is not None:
+            return client.whole(own)
+        body = await self._read_body(request)
+        call = Call(request.method, request.rel_url.raw_path_qs, request_headers(request.headers), body)
+        if path == "/reset_prefix_cache" and request.method == "POST":
+            return client.whole(await self._reset(call))
+
+        fields: Fields = {}
+        demand = None
+        if request.method == "POST":
+            async with self._turn(len(body)):
+                call = replace(call, digest=blake3(ascii(path).encode()).update(body).digest(16))
+                fields = read_fields(body)
+                if self._prefill:
+                    call, fields = handover.without_params(call, fields)
+                demand = estimate(path, fields, request.headers)
+            self.pool.suspects.check(call.digest)
+        if demand:
+            if demand.streamed and path in GENERATION_ROUTES:
+                call = call.for_proxy(call.target, call.body)
+                client.keep_alive()
+            source = self._prefill if self._prefill and not _follows(self.pool) else self.pool
+            demand = await render(self._links, source, path, call, fields, demand)
+            call = await self._hand_over(path, call, fields, demand)
+        async with self.pool.exchange(call, demand, on_ping=client.pass_ping) as reply:
+            return await client.relay(reply)
+
+    @asynccontextmanager
+    async def _turn(self, size: int) -> AsyncIterator[None]:
+        """Large bodies are read one at a time, with as long a pause after each. A thread would hold the GIL."""
+        if size <= _SMALL_BODY_BYTES:
+            yield
+            return
+        async with self._reading:
+            await asyncio.sleep(self._rested_at - time.monotonic())
+            began = time.monotonic()
+            yield
+            self._rested_at = 2 * time.monotonic() - began
+
+    async def _hand_over(self, path: str, call: Call, fields: Fields, demand: Demand) -> Call:
+        if self._prefill and self.pool.healthy and handover.wants_prefill(path, fields):
+            if handover.is_needless(self._prefill, self.pool, demand):
+                self._metrics.handovers["skipped"] += 1
+            else:
+                call, handed = await handover.prefill(self._prefill, path, call, fields, demand)
+                self._metrics.handovers["ok" if handed else "failed"] += 1
+        return call
+
+    def _own_answer(self, request: web.BaseRequest, path: str) -> web.Response | None:
         if path == "/health" and request.method in ("GET", "HEAD"):
             return self._health()
         if path == "/metrics" and request.method in ("GET", "HEAD"):
             return web.Response(body=self._metrics.exposition(), headers={"content-type": "text/plain; version=0.0.4"})
-        body = await self._read_body(request)
-        call = Call(request.method, request.rel_url.raw_path_qs, request_headers(request.headers), body)
-        if path == "/reset_prefix_cache" and request.method == "POST":
-            return await self._reset(call)
-
-        fields = read_fields(body) if request.method == "POST" else {}
-        if self._prefill:
-            call, fields = handover.without_params(call, fields)
-        if demand := estimate(path, fields, request.headers):
-            source = self._prefill if self._prefill and not _follows(self.pool) else self.pool
-            demand = await render(self._links, source, path, call, fields, demand)
-            if self._prefill and self.pool.healthy and handover.wants_prefill(path, fields):
-                call, handed = await handover.prefill(self._prefill, path, call, fields, demand)
-                self._metrics.handovers["ok" if handed else "failed"] += 1
-        async with self.pool.exchange(call, demand) as reply:
-            return await _relay(request, path, reply)
+        return preflight(self._links.settings.allowed_origins, request)
 
     def _health(self) -> web.Response:
         if not self.pool.healthy:
-            return no_replica().response()
+            return no_replica().response("/health")
         counts = {pool.role: {"up": len(pool.healthy), "total": len(pool.replicas)} for pool in self.pools}
         return web.json_response({"status": "ok", "replicas": counts})
 
@@ -120,26 +166,3 @@ class Proxy:
 
 def _follows(pool: Pool) -> bool:
     return any(replica.following for replica in pool.healthy)
-
-
-async def _relay(request: web.BaseRequest, path: str, reply: Reply) -> web.StreamResponse:
-    """Reads no faster than the client does, so a slow one holds up its replica's stream and not our memory."""
-    response = web.StreamResponse(status=reply.status, headers=response_headers(reply.headers, reply.replica.url))
-    with suppress(ConnectionError):  # the client has gone
-        await response.prepare(request)
-        data, ending = reply.opening, b""
-        while data:
-            await response.write(data)
-            ending = (ending + data[-4:])[-4:]
-            try:
-                data = b"" if reply.complete else await reply.read()
-            except FAILURES:
-                reply.replica.counts["broken_answers"] += 1
-                reply.replica.check_wanted.set()
-                if reply.is_stream and ending.endswith((b"\n\n", b"\r\n\r\n")):
-                    error = ProxyError(503, "The replica was lost before the answer was complete.", "replica_lost")
-                    await response.write(error.event(path))
-                elif request.transport:
-                    request.transport.abort()  # anything tidier would pass for a whole answer
-                break
-    return response

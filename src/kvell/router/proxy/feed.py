@@ -15,7 +15,7 @@ import zmq.asyncio
 from kvell.cache.peer.messages import SIGNATURE_HEADER, sign
 from kvell.router.index import PrefixIndex
 from kvell.router.proxy.replica import Replica
-from kvell.router.proxy.settings import Settings
+from kvell.router.proxy.settings import ANNOUNCED, Settings
 from kvell.router.proxy.snapshot import read_batches, read_header
 from kvell.router.proxy.sources import Source, Subscription
 from kvell.router.proxy.upstream import FAILURES, describe
@@ -61,7 +61,15 @@ class Feed:
                     return
                 with closing(Subscription(self._links.zmq, source)) as subscription:
                     await self._follow(subscription)
-            except (*FAILURES, EOFError, ValueError, OverflowError, msgspec.MsgspecError, zmq.ZMQError) as error:
+            except (
+                *FAILURES,
+                EOFError,
+                ValueError,
+                OverflowError,
+                RecursionError,
+                msgspec.MsgspecError,
+                zmq.ZMQError,
+            ) as error:
                 if self._replica.healthy and self._complaint != (complaint := describe(error)):
                     logger.warning("Routing to %s without its KV events: %s.", self._replica.url, complaint)
                     self._complaint = complaint
@@ -73,13 +81,20 @@ class Feed:
 
     async def _discover(self) -> Source | None:
         address = self._replica.address
-        if address.events:
+        if address.events and address.events != ANNOUNCED:
             return Source(address.events, address.replay)
         if self._replica.epoch is None:
-            return None
+            return await self._ask_vllm() if address.events else None
         async with await self._get("/server_info") as response:
             source = msgspec.json.decode(await response.read(), type=_ServerInfo).kv_events
         return source and source.on_host(address.host)
+
+    async def _ask_vllm(self) -> Source:
+        async with await self._get("/kv_event_sources") as response:
+            ranks = msgspec.json.decode(await response.read(), type=dict[int, Source])
+        if not ranks:
+            raise ValueError("it publishes none; start it with --kv-events-config")
+        return ranks[min(ranks)].on_host(self._replica.address.host)
 
     async def _follow(self, subscription: Subscription) -> None:
         await self._start_over(subscription)
@@ -151,7 +166,7 @@ class Feed:
         )
         if response.status != 200:
             response.close()
-            if response.status in (401, 403):
+            if response.status in (401, 403) and self._replica.epoch is not None:
                 raise _RefusedError(f"{path} needs --kv-events on, and the same --cluster-key there and here")
             raise ValueError(f"{path} gave status {response.status}")
         return response

@@ -13,6 +13,7 @@ from kvell.router.proxy.prompts import GENERATION_ROUTES, Demand, Fields, parse,
 from kvell.router.proxy.upstream import Call
 from kvell.router.proxy.wire import ProxyError
 
+_MOST_OWN_TOKENS = 512  # that a decode server is left to compute
 _PARAMS = "kv_transfer_params"
 _ASK_FOR_PREFILL = {
     "do_remote_decode": True,
@@ -33,6 +34,13 @@ def wants_prefill(path: str, fields: Fields) -> bool:
     """A prompt that is scored is computed whatever is cached."""
     scored = parse(fields.get("echo"), bool) and parse(fields.get("logprobs"), int) is not None
     return path in GENERATION_ROUTES and not scored
+
+
+def is_needless(prefill: Pool, decode: Pool, demand: Demand) -> bool:
+    """A chat's next turn is often ready where it was answered, and a prefill server would compute that answer again."""
+    held = decode.best_hit(demand) if demand.single else 0
+    missing = len(demand.ids) - held
+    return 0 < missing <= min(_MOST_OWN_TOKENS, held) and missing <= held - prefill.best_hit(demand)
 
 
 async def prefill(pool: Pool, path: str, call: Call, fields: Fields, demand: Demand) -> tuple[Call, bool]:

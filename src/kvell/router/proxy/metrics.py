@@ -29,8 +29,8 @@ _REPLICA_COUNTERS = {
 
 class Metrics(Collector):
     def __init__(self, pools: Sequence[Pool]) -> None:
-        self.handovers = Counter(ok=0, failed=0)
-        self.unserved = 0
+        self.handovers = Counter(ok=0, failed=0, skipped=0)
+        self.unserved = self.barred = 0
         self._pools = pools
 
     def exposition(self) -> bytes:
@@ -49,6 +49,7 @@ class Metrics(Collector):
             handovers.add_metric([result], count)
         yield from (blocks, skipped, handovers)
         yield CounterMetricFamily(f"{_PREFIX}unserved", "Requests for which no replica was left.", self.unserved)
+        yield CounterMetricFamily(f"{_PREFIX}barred", "Requests refused for having killed replicas.", self.barred)
 
     def _replicas(self) -> Iterator[Metric]:
         labels = ["replica", "role"]

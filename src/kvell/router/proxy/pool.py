@@ -5,28 +5,31 @@ from __future__ import annotations
 import asyncio
 import random
 from collections.abc import AsyncIterator, Awaitable, Iterable
-from contextlib import asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager
 
 import aiohttp
 
+from kvell.router.hashing import Prompt
 from kvell.router.index import PrefixIndex
 from kvell.router.policy import Booking, Policy
 from kvell.router.proxy.feed import Links
 from kvell.router.proxy.prompts import Demand
 from kvell.router.proxy.replica import Replica
 from kvell.router.proxy.settings import Address
-from kvell.router.proxy.upstream import FAILURES, Call, Reply, describe
+from kvell.router.proxy.suspects import Attempt, Suspects
+from kvell.router.proxy.upstream import FAILURES, Call, OnPing, Reply, describe
 from kvell.router.proxy.watch import Watch
-from kvell.router.proxy.wire import no_replica
+from kvell.router.proxy.wire import ProxyError, no_replica
 
-_MOST_LOSSES = 3  # a request that has been on this many replicas as they died may be what kills them
+_MOST_LOSSES = 3  # of one request, whether replicas died or only connections
 _RECHECK_SECONDS = 1.0
 _SETTLE_SECONDS = 2.0
+_UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 
 class Pool:
-    def __init__(self, role: str, links: Links, addresses: Iterable[Address]) -> None:
-        self.role, self._links = role, links
+    def __init__(self, role: str, links: Links, suspects: Suspects, addresses: Iterable[Address]) -> None:
+        self.role, self._links, self.suspects = role, links, suspects
         self.policy = Policy[Replica](PrefixIndex())
         self._watches: dict[Replica, Watch] = {}
         for address in addresses:
@@ -58,69 +61,112 @@ class Pool:
     def idlest(self, replicas: list[Replica]) -> Replica:
         return min(replicas, key=lambda replica: (self.policy.in_flight(replica), random.random()))
 
-    @asynccontextmanager
-    async def exchange(self, call: Call, demand: Demand | None, optional: bool = False) -> AsyncIterator[Reply]:
-        """Gives the first answer that begins, or the last refusal, or raises a 503. The load stays booked meanwhile.
+    def best_hit(self, demand: Demand) -> int:
+        """The most tokens of the prompt that one replica is expected to have."""
+        prompt = Prompt(demand.ids, demand.salt, _adapter(demand, self.healthy), demand.exact)
+        return self.policy.best_hit(prompt, self.healthy)
 
-        An `optional` call is given up as soon as its replica is down, and waits for none to come back.
+    async def inquire(self, attempt: Attempt, error: Exception) -> None:
+        """A request was lost. It is a suspect if its replica is dead."""
+        watch = self._watches.get(attempt.replica)
+        if attempt.digest and not isinstance(error, _UNSENT) and not (watch and await watch.survived(attempt.epoch)):
+            self.suspects.accuse(attempt)
+
+    @asynccontextmanager
+    async def exchange(
+        self, call: Call, demand: Demand | None, optional: bool = False, on_ping: OnPing | None = None
+    ) -> AsyncIterator[Reply]:
+        """Gives the first answer that begins, or the last refusal. The load stays booked meanwhile.
+
+        Raises `ProxyError` if there is neither, or afterwards if the answer broke off. An `optional` call is given up
+        as soon as its replica is down, and waits for none to come back.
         """
         patience = 0 if optional else 2 * self._links.settings.health_timeout
         tried: set[Replica] = set()
-        refusals: dict[Replica, Reply] = {}
+        refusals: list[Reply] = []
         losses, rechecked = 0, optional
+
+        def untried() -> list[Replica]:
+            return [replica for replica in self.healthy if replica not in tried]
+
         while losses < _MOST_LOSSES:
-            if not (candidates := [replica for replica in self.healthy if replica not in tried]):
+            if not (candidates := await self.suspects.admit(call.digest, untried)):
                 if rechecked or refusals:
                     break
                 # One broken connection, or a replica that came back a moment ago, is no reason for a 503.
                 await _wait_for_all((watch.recheck() for watch in self._watches.values()), _RECHECK_SECONDS)
-                tried, rechecked = set(), True
+                tried.clear()
+                rechecked = True
                 continue
-            booking = self._book(demand, candidates) if demand else None
-            replica = booking.node if booking else self.idlest(candidates)
-            tried.add(replica)
-            replica.counts["requests"] += 1
-            try:
+            with ExitStack() as stack:
+                booking = self._book(demand, candidates) if demand else None
+                tried.add(replica := booking.node if booking else self.idlest(candidates))
+                if booking:
+                    stack.callback(_unbook, booking)
+                attempt = stack.enter_context(self.suspects.attempt(call.digest, replica))
+                replica.counts["requests"] += 1
                 try:
-                    reply = await Reply.fetch(self._links.http, replica, call, patience)
+                    reply = await Reply.fetch(self._links.http, replica, call, patience, on_ping)
                 except FAILURES as error:
-                    losses += not isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+                    losses += not isinstance(error, _UNSENT)
                     replica.counts["failures"] += 1
                     replica.mark_down(describe(error))
                     replica.check_wanted.set()
+                    await self.inquire(attempt, error)
                     continue
-                with closing(reply):
-                    if reply.refused:
-                        replica.counts["refusals"] += 1
-                        refusals[replica] = reply
-                        continue
-                    served = reply.status == 200
-                    if booking and served and reply.is_stream:
-                        booking.first_token()
-                    yield reply
-                    if booking and demand and served and reply.complete:
+                stack.callback(self._close, attempt, reply)
+                if reply.refused:
+                    replica.counts["refusals"] += 1
+                    refusals.append(reply)
+                    continue
+                if booking and reply.status == 200 and reply.is_stream:
+                    reply.on_first_token(booking.first_token)
+                yield reply
+                await self._conclude(attempt, reply)
+                if reply.status == 200 and reply.complete and not reply.engine_failed:
+                    if not optional:  # a prefill leg that passes says nothing of the rest
+                        self.suspects.acquit(attempt)
+                    if booking and demand:
                         booking.finish(reply.cached_tokens if demand.single else None)
                         _count_hits(booking, demand, reply)
-                    return
-            finally:
-                if booking:
-                    booking.abort()
-                    replica.counts["ended"] += 1
-        if not (whole := [reply for reply in refusals.values() if not reply.is_stream]):
+                return
+        self.suspects.check(call.digest)
+        if not (whole := [reply for reply in refusals if not reply.is_stream]):
             raise no_replica()
         yield whole[-1]
 
+    async def _conclude(self, attempt: Attempt, reply: Reply) -> None:
+        if reply.failure:
+            reply.replica.counts["broken_answers"] += 1
+            reply.replica.check_wanted.set()
+            await self.inquire(attempt, reply.failure)  # before the client hears of it, and tries again
+            raise ProxyError(503, "The replica was lost before the answer was complete.", "replica_lost")
+
+    def _close(self, attempt: Attempt, reply: Reply) -> None:
+        reply.close()
+        if reply.engine_failed:
+            reply.replica.check_wanted.set()
+            self.suspects.accuse(attempt)
+
     def _book(self, demand: Demand, candidates: list[Replica]) -> Booking[Replica]:
-        is_adapter = any(demand.model in replica.adapters for replica in candidates)
         return self.policy.route(
             demand.ids,
             candidates,
             salt=demand.salt,
-            adapter=demand.model if is_adapter else None,
+            adapter=_adapter(demand, candidates),
             max_tokens=demand.max_tokens,
             exact=demand.exact,
             streamed=demand.streamed,
         )
+
+
+def _adapter(demand: Demand, replicas: list[Replica]) -> str | None:
+    return demand.model if any(demand.model in replica.adapters for replica in replicas) else None
+
+
+def _unbook(booking: Booking[Replica]) -> None:
+    booking.abort()
+    booking.node.counts["ended"] += 1
 
 
 def _count_hits(booking: Booking[Replica], demand: Demand, reply: Reply) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -15,8 +16,12 @@ Fields = dict[str, msgspec.Raw]
 Value = TypeVar("Value")
 
 GENERATION_ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses")
-_COUNTING_ROUTES = ("/tokenize", "/render", "/count_tokens")  # they take a prompt, and compute nothing
+_COUNTING_ROUTES = ("/tokenize", "/render", "/count_tokens", "/input_tokens")  # they take a prompt, and compute nothing
 _PROMPT_FIELDS = ("prompt", "messages", "input")
+# Reading a request must not stall the other streams, so its costly parts are bounded.
+_MOST_FIELDS = 1000
+_MOST_ARRAY_BYTES = 2**20  # of a `prompt` that is an array; a longer one is matched as text
+MOST_TOKENS = 2**18  # that are matched
 _UNREADABLE = (msgspec.MsgspecError, ValueError, RecursionError)
 
 
@@ -30,17 +35,33 @@ class Demand:
     model: str | None
     max_tokens: int | None
     streamed: bool
-    single: bool  # of several prompts only the first is looked at, so hits cannot be predicted
+    single: bool  # all of it was looked at, and not only its first prompt or tokens, so hits can be predicted
 
 
 class _Rendered(msgspec.Struct):
-    token_ids: list[int]
+    token_ids: list[int] | None = None
+    tokens: list[int] | None = None  # from /tokenize
     cache_namespace: str | None = None
 
 
+class _Name(str):
+    """A type of our own, so that the decoder asks us for each one."""
+
+
 def read_fields(body: bytes) -> Fields:
-    """Each value stays as it was written. A body that is not a JSON object has no fields."""
-    return parse(body, Fields) or {}
+    """Each value stays as it was written. A body that is not a JSON object of a sane width has no fields."""
+    numbers = itertools.count(1)
+
+    def name(_: type, text: str) -> _Name:
+        if next(numbers) > _MOST_FIELDS:
+            raise ValueError("too many fields")
+        return _Name(text)
+
+    try:
+        fields = msgspec.json.decode(body, type=dict[_Name, msgspec.Raw], dec_hook=name)
+    except _UNREADABLE:
+        return {}
+    return {str(key): value for key, value in fields.items()}
 
 
 def parse(data: bytes | msgspec.Raw | None, kind: type[Value]) -> Value | None:
@@ -55,35 +76,46 @@ def estimate(path: str, fields: Fields, headers: Mapping[str, str]) -> Demand | 
     if path.endswith(_COUNTING_ROUTES) or not any(name in fields for name in _PROMPT_FIELDS):
         return None
     prompt, single = _first_prompt(fields)
+    ids = prompt if isinstance(prompt, list) else ids_from_text(prompt)
     limits = (parse(fields.get(name), int) for name in ("max_completion_tokens", "max_tokens", "max_output_tokens"))
-    caller = [headers.get("authorization"), headers.get("x-api-key"), parse(fields.get("cache_salt"), str)]
+    caller = [headers.get("authorization"), headers.get("x-api-key"), _salt(fields)]
     return Demand(
-        ids=prompt if isinstance(prompt, list) else ids_from_text(prompt),
+        ids=ids[:MOST_TOKENS],
         exact=isinstance(prompt, list),
         salt=blake3(ascii(caller).encode()).hexdigest(),  # tenants share no pages, so they share no history
         model=parse(fields.get("model"), str),
         max_tokens=next((limit for limit in limits if limit is not None), None),
         streamed=bool(parse(fields.get("stream"), bool)),
-        single=single,
+        single=single and len(ids) <= MOST_TOKENS,
     )
 
 
 def salted_as_vllm(demand: Demand, fields: Fields) -> Demand:
-    return replace(demand, salt=parse(fields.get("cache_salt"), str))
+    return replace(demand, salt=_salt(fields))
+
+
+def _salt(fields: Fields) -> str | None:
+    return (parse(fields.get("cache_salt"), str) or "")[:4096] or None
 
 
 def with_rendering(demand: Demand, answer: bytes, from_kvell: bool) -> Demand | None:
     """The demand with the tokens that a /render route gave, if it gave any."""
-    shape: Any = _Rendered | list[_Rendered]
-    if not (rendered := parse(answer, shape)):
+    each = parse(answer, list[msgspec.Raw])
+    first = parse(each[0] if each else answer, _Rendered)
+    if first is None or not (ids := first.token_ids or first.tokens):
         return None
-    first = rendered[0] if isinstance(rendered, list) else rendered
-    return replace(demand, ids=first.token_ids, exact=True, salt=first.cache_namespace if from_kvell else demand.salt)
+    salt = first.cache_namespace if from_kvell else demand.salt
+    return replace(
+        demand, ids=ids[:MOST_TOKENS], exact=True, salt=salt, single=demand.single and len(ids) <= MOST_TOKENS
+    )
 
 
 def _first_prompt(fields: Fields) -> tuple[list[int] | str | bytes, bool]:
     shapes: Any = str | list[int | str | list[int]]
-    match prompt := parse(fields.get("prompt"), shapes):
+    written = bytes(fields.get("prompt", b""))
+    if written.startswith(b"[") and len(written) > _MOST_ARRAY_BYTES:
+        return written, False
+    match prompt := parse(written, shapes):
         case str():
             return prompt, True
         case [str() | list() as first, *others]:

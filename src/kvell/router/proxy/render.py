@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-from contextlib import closing, suppress
+import logging
+from contextlib import closing
 
 from kvell.router.proxy.feed import Links
 from kvell.router.proxy.pool import Pool
 from kvell.router.proxy.prompts import GENERATION_ROUTES, Demand, Fields, salted_as_vllm, with_rendering
+from kvell.router.proxy.replica import Replica
 from kvell.router.proxy.upstream import FAILURES, Call, Reply
 
+logger = logging.getLogger("kvell")
+
 _ATTEMPTS = 2
+_TOKENIZE = "/tokenize"
+_TOKENIZED_ROUTES = ("/v1/completions", "/v1/chat/completions")  # whose bodies vLLM's /tokenize takes as they are
 
 
 async def render(links: Links, pool: Pool, path: str, call: Call, fields: Fields, estimate: Demand) -> Demand:
@@ -21,18 +27,47 @@ async def render(links: Links, pool: Pool, path: str, call: Call, fields: Fields
     demand = salted_as_vllm(estimate, fields)
     if demand.exact and all(replica.epoch is None for replica in replicas):
         return demand  # only Kvell has more to add to token ids: the namespace
-    replicas = [replica for replica in replicas if path not in replica.unrendered]
-    call = call.for_proxy(f"{path}/render", call.body)
-    for _ in range(min(_ATTEMPTS, len(replicas))):
-        replicas.remove(replica := pool.idlest(replicas))
-        with suppress(*FAILURES):
-            async with asyncio.timeout(links.settings.health_timeout):
-                reply = await Reply.fetch(links.http, replica, call, patience=0)
-            with closing(reply):
-                if reply.status == 200:
-                    return with_rendering(demand, reply.opening, from_kvell=replica.epoch is not None) or estimate
-                if reply.status in (404, 405) and b"model" not in reply.opening:  # the route is missing, not the model
-                    replica.unrendered.add(path)
-                elif reply.status < 500:
-                    break  # the request is at fault, and will be told so
+    failures = 0
+    while failures < _ATTEMPTS:
+        replicas = [replica for replica in replicas if _route(replica, path)]
+        if not replicas or call.digest in pool.suspects:  # a suspect goes to no replica out of its turn
+            break
+        replica = pool.idlest(replicas)
+        route = _route(replica, path)
+        reply = await _ask(links, pool, replica, call.for_proxy(route, call.body))
+        if reply is None or reply.status >= 500:
+            replicas.remove(replica)
+            failures += 1
+        elif reply.status == 200:
+            return with_rendering(demand, reply.opening, from_kvell=replica.epoch is not None) or estimate
+        elif _is_missing(reply, route):
+            if not replica.unrendered:
+                advice = "Start vLLM with --enable-scale-out, or some requests are matched by their text alone"
+                logger.warning("%s gives status %d for %s. %s.", replica.url, reply.status, route, advice)
+            replica.unrendered.add(route)
+        else:
+            break  # the request is at fault, and will be told so
     return estimate
+
+
+def _route(replica: Replica, path: str) -> str:
+    """Empty if it has none that gives such a request's tokens."""
+    routes = [f"{path}/render", _TOKENIZE] if path in _TOKENIZED_ROUTES else [f"{path}/render"]
+    return next((route for route in routes if route not in replica.unrendered), "")
+
+
+def _is_missing(reply: Reply, route: str) -> bool:
+    if reply.status == 403:  # how vLLM says that these routes are off
+        return reply.replica.epoch is None and route != _TOKENIZE
+    return reply.status in (404, 405) and b"model" not in reply.opening  # the route is missing, not the model
+
+
+async def _ask(links: Links, pool: Pool, replica: Replica, call: Call) -> Reply | None:
+    with pool.suspects.attempt(call.digest, replica) as attempt:
+        try:
+            async with asyncio.timeout(links.settings.health_timeout):
+                with closing(await Reply.fetch(links.http, replica, call, patience=0)) as reply:
+                    return reply
+        except FAILURES as error:
+            await pool.inquire(attempt, error)
+            return None

@@ -20,9 +20,10 @@ class Replica:
         self.address, self.url = address, address.url
         self.healthy: bool | None = None  # None before the first check
         self.epoch: str | None = None  # only Kvell has one
+        self.falls = 0  # times that it has gone down
         self.following = False  # the index is being fed with its events
         self.adapters: set[str] = set()  # LoRA adapters that its metrics have named
-        self.unrendered: set[str] = set()  # generation routes for which it has no /render
+        self.unrendered: set[str] = set()  # the /render and /tokenize routes that it lacks
         self.counts = Counter[str]()  # those that metrics.py names, and "ended" for bookings
         self.check_wanted = asyncio.Event()
         self._waits: dict[asyncio.Timeout, float] = {}
@@ -37,7 +38,7 @@ class Replica:
     def mark_down(self, cause: str) -> None:
         if self.healthy is not False:
             logger.warning("%s is down: %s.", self.url, cause)
-            self.healthy = False
+            self.healthy, self.falls = False, self.falls + 1
             self._limit_waits(1)
 
     def close(self) -> None:

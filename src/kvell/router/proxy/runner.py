@@ -19,6 +19,7 @@ from kvell.router.proxy.app import Proxy
 from kvell.router.proxy.feed import Links
 from kvell.router.proxy.pool import Pool
 from kvell.router.proxy.settings import Address, Settings
+from kvell.router.proxy.suspects import Suspects
 from kvell.router.proxy.upstream import open_session
 
 Membership = Callable[[Pool], Coroutine[None, None, None]]
@@ -48,8 +49,9 @@ def run(
         with zmq.asyncio.Context() as context:
             async with open_session(settings.health_timeout) as http:
                 links = Links(settings, http, context)
-                pool = Pool("decode" if prefill else "mixed", links, replicas)
-                proxy = Proxy(links, pool, Pool("prefill", links, prefill) if prefill else None)
+                suspects = Suspects()
+                pool = Pool("decode" if prefill else "mixed", links, suspects, replicas)
+                proxy = Proxy(links, pool, Pool("prefill", links, suspects, prefill) if prefill else None)
                 await _serve(proxy, listener, settings, membership, ready, stop)
 
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
@@ -58,8 +60,10 @@ def run(
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
-    """A client that sends malformed HTTP is told so, and need not fill the log with tracebacks."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+    """Malformed HTTP gets one line. Its traceback would quote the request, perhaps with a key."""
+    if malformed := bool(record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)):
+        logging.getLogger("kvell").warning("A request that is not valid HTTP: 400")
+    return not malformed
 
 
 async def _serve(

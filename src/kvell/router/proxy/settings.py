@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from kvell.errors import OptionError
 
+ANNOUNCED = "auto"  # in place of an address for events: ask vLLM
 _ZMQ_ADDRESS = re.compile(r"tcp://(?:[\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})|ipc://\S+", re.ASCII)
 
 
@@ -24,7 +25,7 @@ class Settings:
 @dataclass(frozen=True)
 class Address:
     url: str  # without a closing slash or /v1
-    events: str | None = None  # ZMQ addresses, for a replica that does not announce its own
+    events: str | None = None  # ZMQ addresses, for a replica that is not Kvell
     replay: str | None = None
 
     @property
@@ -46,11 +47,14 @@ def parse_address(text: str, flag: str) -> Address:
             raise OptionError(
                 f"Only events=ADDRESS and replay=ADDRESS may follow a URL, not {extra!r}. Repeat {flag} for more."
             )
+        if extra == f"events={ANNOUNCED}":
+            named[name] = value
+            continue
         if not (found := _ZMQ_ADDRESS.fullmatch(value)) or not 0 < int(found[1] or 1) < 2**16:
             raise OptionError(f"{name}= must be an address to connect to, such as tcp://10.0.0.5:5557, not {value!r}.")
         named[name] = value
-    if "replay" in named and "events" not in named:
-        raise OptionError(f"replay= needs events= beside it, in {flag} {url}.")
+    if "replay" in named and named.get("events", ANNOUNCED) == ANNOUNCED:
+        raise OptionError(f"replay= needs events=ADDRESS beside it, in {flag} {url}.")
     return Address(url.rstrip("/").removesuffix("/v1"), **named)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import re
 from contextlib import suppress
 
@@ -16,6 +17,7 @@ from kvell.router.proxy.upstream import FAILURES, describe
 
 _CHECK_SECONDS = 0.5
 _LOAD_SECONDS = 1.0
+_SURVIVAL_SECONDS = 1.0
 _MOST_REPLY_BYTES = 8 * 2**20
 _REQUESTS = re.compile(
     rb"^(?:vllm:num_requests_|sglang:num_)(running|waiting|queue)(?:_reqs)?(?:\{.*\})? (\d{1,9})\b", re.MULTILINE
@@ -25,6 +27,12 @@ _ADAPTERS = re.compile(rb'_lora_adapters="([^"]+)"')
 
 class _Health(msgspec.Struct):
     epoch: str | None = None
+
+
+def _epoch(health: bytes) -> str | None:
+    with suppress(ValueError, RecursionError, msgspec.MsgspecError):
+        return msgspec.json.decode(health, type=_Health).epoch
+    return None
 
 
 class Watch:
@@ -47,6 +55,13 @@ class Watch:
         self._replica.check_wanted.set()
         await self._checked.wait()
 
+    async def survived(self, epoch: str | None) -> bool:
+        """Whether the process that a request was lost on still serves, so that only a connection broke."""
+        with suppress(*FAILURES, ValueError):
+            async with asyncio.timeout(_SURVIVAL_SECONDS):
+                return _epoch(await self._get("/health")) == epoch
+        return False
+
     async def close(self) -> None:
         self._replica.close()
         for task in self._tasks:
@@ -68,12 +83,10 @@ class Watch:
         try:
             body = await self._get("/health")
         except (*FAILURES, ValueError) as error:
-            self._was_gone |= isinstance(error, aiohttp.ClientConnectorError)
+            self._was_gone |= isinstance(error, aiohttp.ClientConnectorError) and error.errno != errno.EMFILE
             replica.mark_down(describe(error))
             return
-        epoch = None
-        with suppress(ValueError, RecursionError, msgspec.MsgspecError):
-            epoch = msgspec.json.decode(body, type=_Health).epoch
+        epoch = _epoch(body)
         if epoch != replica.epoch or (epoch is None and self._was_gone):
             await self._forget()
             replica.epoch = epoch

@@ -22,6 +22,7 @@ _HOP_BY_HOP = {
     "upgrade",
 }
 _NOT_FOR_REPLICAS = {"content-length", "expect", "host", SIGNATURE_HEADER}
+_ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large"}
 
 
 class ProxyError(Exception):
@@ -31,21 +32,39 @@ class ProxyError(Exception):
         super().__init__(message)
         self.status, self.code = status, code
 
-    def response(self) -> web.Response:
+    def response(self, path: str) -> web.Response:
         headers = {"retry-after": "1"} if self.status == 503 else None
-        body = msgspec.json.encode({"error": self._fields()})
-        return web.Response(status=self.status, body=body, content_type="application/json", headers=headers)
+        return web.Response(status=self.status, body=self.body(path), content_type="application/json", headers=headers)
 
-    def event(self, path: str) -> bytes:
-        """The last event of a stream, in the form for which that route's clients raise an error."""
-        if path == "/v1/messages":
-            error = {"type": "error", "error": {"type": "api_error", "message": str(self)}}
-            return b"event: error\ndata: %b\n\n" % msgspec.json.encode(error)
-        return b"data: %b\n\n" % msgspec.json.encode({"error": self._fields()})
-
-    def _fields(self) -> dict[str, str | None]:
+    def body(self, path: str) -> bytes:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {"message": str(self), "type": kind, "param": None, "code": self.code}
+        error = {"message": str(self), "type": kind, "param": None, "code": self.code}
+        if not _is_anthropic(path):
+            return msgspec.json.encode({"error": error})
+        kind = "api_error" if self.status >= 500 else _ANTHROPIC_TYPES.get(self.status, kind)
+        return msgspec.json.encode({"type": "error", "error": error | {"type": kind}})
+
+
+class _ErrorBody(msgspec.Struct):
+    error: msgspec.Raw
+
+
+def error_event(path: str, status: int, body: bytes) -> bytes:
+    """An error's body as the last event of a stream, in the form for which that route's clients raise it."""
+    try:
+        msgspec.json.decode(body, type=_ErrorBody)
+    except (msgspec.MsgspecError, ValueError, RecursionError):
+        body = ProxyError(502, f"The replica answered with status {status}, and not with a stream.").body(path)
+    data = b"data: %b\n\n" % body.translate(None, b"\r\n")  # in JSON these can only be white space
+    return b"event: error\n" + data if _is_anthropic(path) else data
+
+
+def ping(path: str) -> bytes:
+    return b'event: ping\ndata: {"type":"ping"}\n\n' if _is_anthropic(path) else b": ping\n\n"
+
+
+def _is_anthropic(path: str) -> bool:
+    return path.startswith("/v1/messages")
 
 
 def no_replica() -> ProxyError:
@@ -59,6 +78,9 @@ def request_headers(headers: MultiMapping[str]) -> CIMultiDict[str]:
 def response_headers(headers: MultiMapping[str], replica_url: str) -> CIMultiDict[str]:
     kept = _without(headers, _HOP_BY_HOP)
     kept[REPLICA_HEADER] = replica_url
+    location = kept.get("location", "")
+    if location.startswith(f"{replica_url}/"):  # clients may not reach the replica, and should not
+        kept["location"] = "/" + location.removeprefix(replica_url).lstrip("/\\")
     return kept
 
 
