@@ -50,7 +50,7 @@ def test_the_small_model() -> None:
         ({"head_dim": 32}, "q_proj.weight has shape [64, 64] but config.json implies [128, 64]"),
         ({"num_key_value_heads": 4}, "k_proj.weight has shape"),
         ({"intermediate_size": 96}, "gate_proj.weight has shape"),
-        ({"vocab_size": 321}, "embed_tokens.weight has shape"),
+        ({"vocab_size": 321}, "set its vocab_size to 320"),
         ({"num_hidden_layers": 3}, "lack model.layers.2."),
         ({"num_hidden_layers": 1}, 'hold "model.layers.1.'),
         ({"attention_bias": True}, "lack model.layers.0.self_attn.q_proj.bias"),

@@ -77,6 +77,8 @@ class HubHandler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header(*(("X-Error-Code", error) if error else ("X-Repo-Commit", COMMIT)))
+        if status == 403:
+            self.send_header("X-Error-Message", "Enable gated repositories in your fine-grained token's settings.")
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
@@ -136,6 +138,30 @@ def test_unknown_and_gated_models(hub: Hub) -> None:
     assert "check the spelling" in hub.find("owner/other")[0]
     hub.faults["config.json"] = 403, "GatedRepo"
     assert "accept its licence" in hub.find()[0]
+
+
+def test_a_token_that_may_not_read_the_model_gets_the_hubs_reason(hub: Hub) -> None:
+    for file in ("config.json", "model.safetensors"):
+        hub.faults = {file: (403, "")}
+        assert "fine-grained token's settings" in hub.find()[0]
+
+
+def test_shards_without_an_index_and_a_fine_tunes_small_files(hub: Hub) -> None:
+    split_into_shards(hub.folder)
+    (hub.folder / INDEX).unlink()
+    expected = contents(load_model(hub.folder).program)
+    for file in ("adapter_config.json", "added_tokens.json"):
+        (hub.folder / file).write_text("{}")
+    found = Path(hub.find()[0])
+    assert (found / "added_tokens.json").exists() and "remove adapter_config.json" in refusal(found)
+    (found / "adapter_config.json").unlink()
+    assert hub.find() == (str(found), False)
+    assert contents(load_model(found).program) == expected
+
+
+def test_a_repository_with_only_an_adapter(hub: Hub) -> None:
+    (hub.folder / "config.json").rename(hub.folder / "adapter_config.json")
+    assert "only an adapter" in hub.find()[0]
 
 
 def test_no_network(hub: Hub) -> None:

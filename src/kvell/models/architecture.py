@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvell.backends.program import Rope
-from kvell.errors import ModelError
+from kvell.models.layout import CONFIG_FILE, lacking
 from kvell.models.rope import read_rope
 from kvell.models.settings import Settings
 
-CONFIG_FILE = "config.json"
 _MOST_LAYERS = 1 << 16
 _WIDEST_HEAD = 1 << 16  # channels; far above any model, and keeps a wrong head_dim from exhausting memory
 
@@ -56,7 +55,7 @@ class Architecture:
 
 def read_config(folder: Path) -> Settings:
     if not (folder / CONFIG_FILE).exists():
-        raise ModelError(f"{folder} has no {CONFIG_FILE}; name the folder that holds the model's config and weights")
+        raise lacking(folder, CONFIG_FILE, "name the folder that holds the model's config and weights")
     return Settings.read(folder / CONFIG_FILE)
 
 

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+import logging
+import re
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from kvell.backends.program import Floats
 from kvell.errors import ModelError
+from kvell.models.layout import INDEX_FILE, MERGE_FIRST, SINGLE_FILE, file_names, lacking, numbered_shards
 from kvell.models.settings import FETCH_AGAIN, Settings, brief
 from kvell.models.tensors import FLOAT_TYPES, Tensor, read_header
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
+logger = logging.getLogger("kvell")
+
+# What torch.compile, DDP, FSDP, activation checkpointing, PEFT and TRL put into the names of a model that they wrap.
+_WRAPPERS = re.compile(
+    r"^(?:(?:_orig_mod|module|base_model\.model|pretrained_model)\.)+"
+    r"|\b(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
+_ADAPTER_PART = re.compile(r"\.(?:lora_\w+|base_layer|modules_to_save|original_module)\b")
+_BODY = ("embed_tokens.", "layers.", "norm.")
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -41,19 +52,13 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._taken: set[str] = set()
-        # As in transformers, the single file wins over an index.
-        if (folder / SINGLE_FILE).exists():
-            self._tensors = read_header(folder / SINGLE_FILE)
-        elif (folder / INDEX_FILE).exists():
-            self._tensors = _read_shards(folder)
-        else:
-            raise ModelError(
-                f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}; "
-                "download the weights as safetensors (.bin, .pth and .gguf files are not read)"
-            )
+        self._tensors = _unwrapped(_read_headers(folder))
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._tensors[name].shape
 
     def take(self, name: str, *shape: int) -> Tensor:
         tensor = self._tensors.get(name)
@@ -87,10 +92,56 @@ class Checkpoint:
         return sorted(self._tensors.keys() - self._taken)
 
 
-def _read_shards(folder: Path) -> dict[str, Tensor]:
-    index = read_index(folder / INDEX_FILE)
+def _read_headers(folder: Path) -> dict[str, Tensor]:
+    names = file_names(folder)
+    if (folder / SINGLE_FILE).exists():  # as in transformers, it wins over shards
+        with suppress(ModelError):
+            if numbered_shards(names, folder):
+                message = "%s has both %s and shards. Only the former is read; remove it if an earlier save left it."
+                logger.warning(message, folder, SINGLE_FILE)
+        return read_header(folder / SINGLE_FILE)
+    if (folder / INDEX_FILE).exists():
+        index = read_index(folder / INDEX_FILE)
+        stale = not any((folder / shard).exists() for shard in set(index.values()))
+        if not (stale and numbered_shards(names, folder)):
+            return _read_indexed(folder, index)
+    if shards := numbered_shards(names, folder):
+        return _read_unindexed(folder, shards)
+    advice = "download or save the weights as safetensors (.bin, .pth and .gguf files are not read)"
+    if others := sorted(name for name in names if name.endswith(".safetensors")):
+        advice = f"if {brief(others[0])} holds the whole model in transformers' layout, rename it to {SINGLE_FILE}"
+    raise lacking(folder, f"{SINGLE_FILE} or shards of it", advice)
+
+
+def _read_indexed(folder: Path, index: dict[str, str]) -> dict[str, Tensor]:
     headers = {shard: read_header(folder / shard) for shard in sorted(set(index.values()))}
     for name, shard in index.items():
         if name not in headers[shard]:
-            raise ModelError(f"{folder / shard} lacks {name}, which {INDEX_FILE} places there; {FETCH_AGAIN}")
+            raise ModelError(
+                f"{folder / shard} lacks {name}, which {INDEX_FILE} places there; "
+                f"remove the index if an earlier save left it, or {FETCH_AGAIN}"
+            )
     return {name: headers[shard][name] for name, shard in index.items()}
+
+
+def _read_unindexed(folder: Path, shards: list[str]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for shard in shards:
+        for name, tensor in read_header(folder / shard).items():
+            if (first := tensors.setdefault(name, tensor)) is not tensor:
+                raise ModelError(f"{first.path} and {shard} both hold {brief(name)}; use the shards of one save")
+    return tensors
+
+
+def _unwrapped(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors under the names that a plain causal model gives them."""
+    for name, tensor in stored.items():
+        if _ADAPTER_PART.search(name):
+            raise ModelError(
+                f"{tensor.path} holds {brief(name)}, so it was saved with an adapter still attached; {MERGE_FIRST}"
+            )
+    # A name without wrappers comes last, and so wins.
+    tensors = {_WRAPPERS.sub("", name): stored[name] for name in sorted(stored, key=len, reverse=True)}
+    if "model.norm.weight" in tensors:
+        return tensors
+    return {f"model.{name}" if name.startswith(_BODY) else name: tensor for name, tensor in tensors.items()}

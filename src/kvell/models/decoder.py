@@ -63,12 +63,27 @@ class _Parts:
         shape = self._architecture.vocab_size, self._architecture.hidden_size
         tied = self._architecture.tied_head
         stored = [name for name in (_EMBEDDING, _HEAD) if name in self._checkpoint]
+        self._explain_stale_config(stored)
         if tied and len(stored) == 1:  # savers differ in which name they keep
             shared = self._checkpoint.take(stored[0], *shape)
             return shared, shared
         embedding, head = self._checkpoint.take(_EMBEDDING, *shape), self._checkpoint.take(_HEAD, *shape)
         # Fine-tuning can untie the head and leave the config saying otherwise. As in transformers, the weights win.
         return embedding, embedding if tied and head.equals(embedding) else head
+
+    def _explain_stale_config(self, stored: list[str]) -> None:
+        sizes, folder = self._architecture, self._checkpoint.folder
+        match [*{self._checkpoint.shape(name) for name in stored}]:
+            case [(rows, sizes.hidden_size)] if rows != sizes.vocab_size:
+                raise ModelError(
+                    f"{folder}: the weights have {rows} tokens but config.json says {sizes.vocab_size}; "
+                    f"if tokens were added or removed, set its vocab_size to {rows}"
+                )
+        if stored == [_EMBEDDING] and not sizes.tied_head:
+            raise ModelError(
+                f"{folder}: the weights lack {_HEAD}; "
+                "if the head is the embedding, set tie_word_embeddings to true in config.json"
+            )
 
     def attention(self, layer: str, window: int) -> Attention:
         sizes = self._architecture

@@ -8,13 +8,15 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kvell.errors import ModelError
-from kvell.models.architecture import CONFIG_FILE, read_config
-from kvell.models.checkpoint import INDEX_FILE, SINGLE_FILE, read_index
+from kvell.models.architecture import read_config
+from kvell.models.checkpoint import read_index
 from kvell.models.families import read_architecture
 from kvell.models.generation import GENERATION_FILE
+from kvell.models.layout import ADAPTER_FILE, CONFIG_FILE, INDEX_FILE, MERGE_FIRST, SINGLE_FILE, numbered_shards
 
 TOKENIZER_FILE = "tokenizer.json"
 _SMALL_FILES = (GENERATION_FILE, TOKENIZER_FILE, "tokenizer_config.json", "special_tokens_map.json")
+_RARELY_NEEDED = {"added_tokens.json", ADAPTER_FILE}  # fetched, but a cached copy counts as whole without them
 _TEMPLATE_FILE = re.compile(r"(chat_template|additional_chat_templates/[\w-]+)\.jinja")
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
@@ -36,9 +38,14 @@ def download(model_id: str, cache: Path) -> Path:
 
 def _fetch_model(model_id: str, cache: Path) -> Path:
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, list_repo_files
+    from huggingface_hub.errors import EntryNotFoundError
 
-    # With no network this fails at once, where a download would retry for half a minute.
-    get_hf_file_metadata(hf_hub_url(model_id, CONFIG_FILE))
+    try:  # with no network this fails at once, where a download would retry for half a minute
+        get_hf_file_metadata(hf_hub_url(model_id, CONFIG_FILE))
+    except EntryNotFoundError:
+        if ADAPTER_FILE in list_repo_files(model_id):
+            raise ModelError(f"{model_id} is only an adapter, which Kvell cannot apply; {MERGE_FIRST}") from None
+        raise
     # The config comes first, so that a model that cannot run costs a kilobyte.
     snapshot = Path(hf_hub_download(model_id, CONFIG_FILE, cache_dir=cache)).parent
     read_architecture(read_config(snapshot))
@@ -48,14 +55,17 @@ def _fetch_model(model_id: str, cache: Path) -> Path:
         return Path(hf_hub_download(model_id, file, revision=commit, cache_dir=cache))
 
     offered = set(list_repo_files(model_id, revision=commit))
-    if not offered & {SINGLE_FILE, INDEX_FILE}:
-        raise ModelError(f"{model_id} has no {SINGLE_FILE} or {INDEX_FILE}; use a copy with safetensors weights")
+    weights = {SINGLE_FILE} & offered
+    if not weights:
+        index = read_index(fetch(INDEX_FILE)) if INDEX_FILE in offered else {}
+        weights = set(index.values() or numbered_shards(offered, model_id))
+    if not weights:
+        raise ModelError(f"{model_id} has no {SINGLE_FILE} or shards of it; use a copy with safetensors weights")
     if TOKENIZER_FILE not in offered:
         raise ModelError(f"{model_id} has no {TOKENIZER_FILE}; use a copy that was saved with a fast tokenizer")
-    weights = {SINGLE_FILE} if SINGLE_FILE in offered else set(read_index(fetch(INDEX_FILE)).values())
     if absent := weights - offered:
         raise ModelError(f"{model_id} lacks {min(absent)}, which its {INDEX_FILE} names; use a complete copy")
-    for file in [*small_files(offered), *sorted(weights)]:
+    for file in [*small_files(offered), *sorted(_RARELY_NEEDED & offered), *sorted(weights)]:
         fetch(file)
     return snapshot
 
@@ -71,7 +81,10 @@ def _explain(error: BaseException, cache: Path) -> str:
             return "it is gated; accept its licence on huggingface.co and set HF_TOKEN"
         if isinstance(cause, errors.EntryNotFoundError) and status == 404:
             return f"it has no {CONFIG_FILE}; use a model in the transformers format, with safetensors weights"
-        if isinstance(cause, errors.HFValidationError) or status in (401, 403, 404):
+        if status == 403:  # such as a fine-grained token that may not read gated repositories
+            said = " ".join(str(getattr(cause, "server_message", None) or "no reason").split())
+            return f"the Hub refused access ({said!r:.400}); check the permissions of HF_TOKEN"
+        if isinstance(cause, errors.HFValidationError) or status in (401, 404):
             return "no such folder, and no such model on the Hub; check the spelling, or set HF_TOKEN if it is private"
         if status is not None:
             return f"the Hub answered with HTTP {status}; try again later"

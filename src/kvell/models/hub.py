@@ -10,9 +10,9 @@ import re
 from pathlib import Path
 
 from kvell.errors import ModelError
-from kvell.models.architecture import CONFIG_FILE
-from kvell.models.checkpoint import INDEX_FILE, SINGLE_FILE, read_index
+from kvell.models.checkpoint import read_index
 from kvell.models.download import TOKENIZER_FILE, download, small_files
+from kvell.models.layout import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, file_names, numbered_shards
 from kvell.models.settings import Settings
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -48,11 +48,19 @@ def _cached_copy(repository: Path) -> Path | None:
     try:
         commit = (repository / "refs" / "main").read_text().strip()
         snapshot = repository / "snapshots" / commit
-        weights = [SINGLE_FILE] if (snapshot / SINGLE_FILE).exists() else read_index(snapshot / INDEX_FILE).values()
-        needed = {CONFIG_FILE, TOKENIZER_FILE, *weights, *_listed_small_files(repository, commit)}
+        needed = {CONFIG_FILE, TOKENIZER_FILE, *_weight_files(snapshot), *_listed_small_files(repository, commit)}
         return snapshot if all((snapshot / file).exists() for file in needed) else None
     except (OSError, ValueError, ModelError):
         return None
+
+
+def _weight_files(snapshot: Path) -> list[str]:
+    names = file_names(snapshot)
+    if SINGLE_FILE in names:
+        return [SINGLE_FILE]
+    if INDEX_FILE in names:
+        return [*read_index(snapshot / INDEX_FILE).values()]
+    return numbered_shards(names, snapshot) or [SINGLE_FILE]
 
 
 def _listed_small_files(repository: Path, commit: str) -> list[str]:

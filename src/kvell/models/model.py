@@ -11,6 +11,7 @@ from kvell.models.checkpoint import Checkpoint
 from kvell.models.decoder import build_program
 from kvell.models.families import read_architecture
 from kvell.models.generation import read_eos_token_ids, read_generation_config, read_sampling_defaults
+from kvell.models.layout import refuse_adapter
 from kvell.models.settings import unreadable
 
 
@@ -28,6 +29,7 @@ def load_model(folder: str | Path) -> Model:
     """Reads configs, headers and small vectors. Matrices stay on disk until a back end reads them."""
     folder = Path(folder)
     try:
+        refuse_adapter(folder)
         config = read_config(folder)
         architecture = read_architecture(config)
         generation = read_generation_config(folder)

@@ -26,6 +26,15 @@ def refuse_lfs_pointer(path: Path, start: bytes) -> None:
         raise ModelError(f"{path} is a Git LFS pointer, not the real file; run `git lfs pull` in its folder")
 
 
+def read_bytes(path: Path) -> bytes:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from error
+    refuse_lfs_pointer(path, data)
+    return data
+
+
 def brief(value: object) -> str:
     """A JSON value on one short line, for messages."""
     text = json.dumps(value)
@@ -42,11 +51,7 @@ class Settings:
 
     @classmethod
     def read(cls, path: Path) -> Settings:
-        try:
-            data = path.read_bytes()
-        except OSError as error:
-            raise unreadable(path, error) from error
-        refuse_lfs_pointer(path, data)
+        data = read_bytes(path)
         try:
             values = json.loads(data)  # given bytes, it detects a BOM and UTF-16
         except (ValueError, RecursionError) as error:
