@@ -48,6 +48,72 @@ def test_tokens_declared_only_in_the_config_are_added(folder, sentencepiece):
     assert_same_ids(tokenizer, AutoTokenizer.from_pretrained(folder))
 
 
+def update(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def metaspace(scheme):
+    return {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+
+
+CONVERSIONS = {
+    "prepend": {},
+    "replace": {"normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}},
+    "first": {"normalizer": None, "pre_tokenizer": metaspace("first")},
+    "always": {"normalizer": None, "pre_tokenizer": metaspace("always")},
+}
+
+
+@pytest.mark.parametrize("conversion", CONVERSIONS)
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "mixtral", "granite"])
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"legacy": False}, {"add_prefix_space": False}], ids=str)
+def test_old_conversions_put_spaces_where_transformers_does(folder, conversion, model_type, settings):
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_tokens(["123"])  # matched after normalising
+    backend.save(str(folder / "tokenizer.json"))
+    update(folder / "tokenizer.json", **CONVERSIONS[conversion])
+    update(folder / "config.json", model_type=model_type)
+    (folder / "tokenizer_config.json").unlink()
+    update(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast", eos_token="</s>", **settings)
+    assert_same_ids(Tokenizer(folder), AutoTokenizer.from_pretrained(folder))
+
+
+ENDS = ["<|im_start|>", "<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"added_tokens.json": {ENDS[1]: 273, ENDS[0]: 274}, "tokenizer_config.json": {"eos_token": ENDS[1]}},
+        {"tokenizer_config.json": {"additional_special_tokens": ENDS}},
+        {"tokenizer_config.json": {"extra_special_tokens": [*ENDS, "cat"]}},
+        {"tokenizer_config.json": {"pad_token": ENDS[0], "eos_token": ENDS[1]}},
+        {"special_tokens_map.json": {"additional_special_tokens": ENDS}},
+        {"tokenizer_config.json": {"added_tokens_decoder": {2: {"content": "</s>", "rstrip": True, "special": True}}}},
+    ],
+    ids=str,
+)
+def test_tokens_that_only_one_file_mentions(folder, files, caplog):
+    for name, changes in files.items():
+        update(folder / name, **changes)
+    ours, oracle = Tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+    assert_same_ids(ours, oracle)
+    assert ours.encode("a</s> the") == oracle.encode("a</s> the")
+    assert "both files" not in caplog.text
+
+
+def test_leftovers_add_no_token_that_the_model_lacks(folder, sentencepiece):
+    update(folder / "tokenizer_config.json", pad_token="[PAD]")
+    update(folder / "added_tokens.json", **{"<old>": 2, "[PAD]": sentencepiece.vocab_size})
+    assert Tokenizer(folder, sentencepiece.vocab_size).encode("[PAD]<old>") == sentencepiece.encode("[PAD]<old>")
+
+
+def test_a_token_renamed_in_one_file_only_is_reported(folder, caplog):
+    update(folder / "tokenizer_config.json", added_tokens_decoder={0: {"content": "<tool>"}})
+    Tokenizer(folder)
+    assert "gives '<tool>' the id 0, but tokenizer.json makes it 273" in caplog.text
+
+
 def test_every_byte_level_token_has_its_bytes(byte_level):
     for token in range(byte_level.vocab_size):
         assert byte_level.token_bytes(token).decode(errors="replace") == byte_level.decode([token], False)
@@ -74,7 +140,7 @@ def test_saved_truncation_and_padding_are_ignored(folder, sentencepiece):
     assert Tokenizer(folder).encode("the cat the cat") == sentencepiece.encode("the cat the cat")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_files_saved_on_windows_load(folder, sentencepiece, encoding):
     for path in folder.iterdir():
         path.write_text(path.read_text(encoding="utf-8"), encoding=encoding, newline="\r\n")

@@ -3,45 +3,53 @@
 from __future__ import annotations
 
 import json
+import logging
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import tokenizers
+from kvell.errors import ContextLengthError, RequestError
+from kvell.text.files import named_tokens, read_settings
+from kvell.text.loading import load_backend, size_of
 
-from kvell.errors import ContextLengthError, ModelError, RequestError
-from kvell.text.files import named_tokens, read_settings, read_text
+logger = logging.getLogger("kvell")
 
 _WINDOW = 32_768  # characters tokenised at a time when a text may be far too long
 _MOST_CHARACTERS_PER_TOKEN = 128  # on average over a window
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 # Byte-level BPE writes a visible Latin-1 byte as itself, and the other bytes as the characters from U+0100 on.
 _VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)).difference(_VISIBLE_BYTES)))
 }
+_CHARACTER_OF_BYTE = {byte: character for character, byte in _BYTE_OF_CHARACTER.items()}
 
 
 class Tokenizer:
     """A model's tokenizer. Any thread may use it. Raises `ModelError` if its files are missing or broken."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, rows: float = math.inf) -> None:
+        """`rows` is the number of ids that the model has weights for, which adding tokens does not raise by itself."""
         settings = read_settings(folder)
-        self._backend = _load(folder, settings)
-        added = self._backend.get_added_tokens_decoder()
-        eos = named_tokens(settings).get("eos_token")
-        self.eos_token_id: int | None = None if eos is None else self._backend.token_to_id(eos)
-        self.vocab_size: int = max(self._backend.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
+        self._backend, self._rows = load_backend(folder, settings, rows), rows
+        self.vocab_size: int = size_of(self._backend)
+        added = {token: entry for token, entry in self._backend.get_added_tokens_decoder().items() if token < rows}
+        eos = self._backend.token_to_id(text) if (text := named_tokens(settings).get("eos_token")) else None
+        self.eos_token_id: int | None = eos if eos is not None and eos < rows else None
         self.special_ids: frozenset[int] = frozenset(token for token, entry in added.items() if entry.special)
         self.added_ids: dict[str, int] = {entry.content: token for token, entry in added.items()}  # special or not
         # Sentencepiece puts a space before the first word, and takes it off again when decoding.
         self.drops_first_space: bool = self._join(["▁a"]) == "a"
         self._byte_level = self._join(["a", "Ġa"]) == "a a"
         self._byte_fallback = self._join(["<0x41>"]) == "A"
-        self._bytes: dict[int, bytes] = {}  # filled on demand: the whole table would slow start-up
+        # Added words, such as "café", whose letters the library's decoder would take for stand-ins of bytes.
+        words, first = self.added_ids.items() if self._byte_level else (), self._backend.get_vocab_size(False)
+        self._words = {t: text.encode() for text, t in words if t >= first and not _is_text(_byte_level_bytes(text))}
+        self._bytes = dict(self._words)  # filled on demand: the whole table would slow start-up
+        if self.vocab_size > rows:
+            logger.warning("%s cannot read all of its tokens.%s", folder, self.explain_surplus(self.vocab_size - 1))
 
     def encode(self, text: str, add_special_tokens: bool = True, *, limit: int | None = None) -> list[int]:
         """The ids of `text`, computed with the GIL released.
@@ -71,6 +79,9 @@ class Tokenizer:
         return offsets
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        if not self._words.keys().isdisjoint(ids):
+            kept = (token for token in ids if not (skip_special_tokens and token in self.special_ids))
+            return b"".join(map(self.token_bytes, kept)).decode(errors="replace")
         text: str = self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
         return text
 
@@ -82,12 +93,30 @@ class Tokenizer:
         return data
 
     def to_json(self) -> str:
+        """For grammars: the tokens that the model can write, each of which decodes to its `token_bytes`."""
         text: str = self._backend.to_str()
-        return text
+        if self.vocab_size <= self._rows and not self._words:
+            return text
+        document = json.loads(text)
+        document["added_tokens"] = [entry for entry in document["added_tokens"] if entry["id"] < self._rows]
+        for entry in document["added_tokens"]:
+            if entry["id"] in self._words and not entry["special"]:
+                entry["content"] = "".join(_CHARACTER_OF_BYTE[byte] for byte in self._words[entry["id"]])
+        return json.dumps(document)
+
+    def explain_surplus(self, token: object) -> str:
+        """Sentences to append to a message if `token` is one that the model has no weights for, or else nothing."""
+        if not (isinstance(token, int) and self._rows <= token < self.vocab_size):
+            return ""
+        return (
+            f" {self._backend.id_to_token(token)!r:.80} is token {token} of the tokenizer, but the weights have only "
+            f"{self._rows} tokens. Save the model after resize_token_embeddings, or use its original tokenizer."
+        )
 
     def first_difference(self, other: Tokenizer) -> int | None:
-        """The lowest id that both have and that means something else to each."""
-        shared = range(min(self.vocab_size, other.vocab_size))
+        """The lowest id that means something else to each. Fine-tunes add and rename tokens, so those do not count."""
+        added = set(self.added_ids.values()) & set(other.added_ids.values())
+        shared = (i for i in range(min(self.vocab_size, other.vocab_size)) if i not in added)
         return next((i for i in shared if self._backend.id_to_token(i) != other._backend.id_to_token(i)), None)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -109,9 +138,7 @@ class Tokenizer:
         if piece is None:
             return b""
         if self._byte_level:
-            if all(character in _BYTE_OF_CHARACTER for character in piece):
-                return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
-            return piece.encode()  # an added token, stored as plain text
+            return _byte_level_bytes(piece)
         if self._byte_fallback and (match := _FALLBACK_BYTE.fullmatch(piece)):
             return bytes.fromhex(match[1])
         return self._join(["a", piece])[1:].encode()  # after another token, so that a leading space is kept
@@ -121,42 +148,11 @@ class Tokenizer:
         return " ".join(pieces) if decoder is None else str(decoder.decode(pieces))
 
 
-def _load(folder: Path, settings: dict[str, Any]) -> Any:
-    path = folder / "tokenizer.json"
-    source = read_text(path)
-    try:
-        backend = tokenizers.Tokenizer.from_str(source)
-    except Exception as error:  # the library has no narrower type
-        raise ModelError(f"{path} is not a valid tokenizer: {' '.join(str(error).split()):.200}.") from None
-    backend.no_truncation()
-    backend.no_padding()
-    try:
-        _add_configured_tokens(backend, settings)
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise ModelError(f"{folder / 'tokenizer_config.json'} has a malformed list of added tokens.") from None
-    if str(settings.get("tokenizer_class")).startswith("LlamaTokenizer") and not settings.get("legacy"):
-        _prefix_only_the_first_word(backend)
-    return backend
+def _byte_level_bytes(piece: str) -> bytes:
+    if all(character in _BYTE_OF_CHARACTER for character in piece):
+        return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+    return piece.encode()  # an added token, stored as plain text
 
 
-def _add_configured_tokens(backend: Any, settings: dict[str, Any]) -> None:
-    """Fine-tunes often declare their new tokens in tokenizer_config.json alone."""
-    known = {entry.content for entry in backend.get_added_tokens_decoder().values()}
-    for _, entry in sorted((settings.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0])):
-        if entry["content"] not in known:
-            flags = {name: entry[name] for name in _ADDED_TOKEN_FLAGS if name in entry}
-            backend.add_tokens([tokenizers.AddedToken(entry["content"], **flags)])
-            known.add(entry["content"])
-    for text in named_tokens(settings).values():
-        if text not in known and backend.token_to_id(text) is not None:
-            backend.add_special_tokens([text])
-
-
-def _prefix_only_the_first_word(backend: Any) -> None:
-    """Early conversions from sentencepiece also put a space after each special token, which transformers undoes."""
-    if backend.normalizer is None or backend.pre_tokenizer is not None:
-        return
-    steps = json.loads(backend.normalizer.__getstate__()).get("normalizers", [])
-    if [step["type"] for step in steps] == ["Prepend", "Replace"]:
-        backend.normalizer = None
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+def _is_text(data: bytes) -> bool:
+    return data.decode(errors="ignore").encode() == data
