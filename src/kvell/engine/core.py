@@ -59,8 +59,8 @@ class Engine:
         options = settle_device(options)
         self.name, self.options = name, options
         self._model = model = load_model(find_model(name))
-        self.tokenizer, self.chat_template = Tokenizer(model.folder), ChatTemplate(model.folder)
         self.vocab_size = model.program.vocab_size
+        self.tokenizer, self.chat_template = Tokenizer(model.folder, self.vocab_size), ChatTemplate(model.folder)
         self._eos_tokens = model.eos_token_ids | ({eos} if (eos := self.tokenizer.eos_token_id) is not None else set())
         self._grammars = Grammars(self.tokenizer.to_json, self.vocab_size, self._eos_tokens)
         context = context_wanted(options, model.context_length)
@@ -137,7 +137,7 @@ class Engine:
         for token in prompt:
             if not (type(token) is int or isinstance(token, Integral)) or not 0 <= int(token) < self.vocab_size:
                 message = f"prompt has token id {token!r:.40}; this model's ids are 0 to {self.vocab_size - 1}."
-                raise RequestError(message, "prompt")
+                raise RequestError(message + self.tokenizer.explain_surplus(token), "prompt")
         return list(prompt)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> list[int]:
