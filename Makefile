@@ -7,9 +7,15 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 CPP := $(filter csrc/%,$(NATIVE)) $(wildcard tests/native/*.cpp)
 LARGE_TESTS := tests/router/fleet tests/server/test_tool_loops.py
+OUTSIDE_TESTS = $(shell grep -rlE --include 'test_*.py' 'playwright|lm_eval|openapi_spec_validator|schemathesis|vllm-router' tests)
+# These run the `kvell` command in processes of its own, so they can test another environment's.
+INSTALLED_TESTS := tests/cli/test_commands.py tests/router/proxy/test_proxy.py tests/router/proxy/test_replicas.py \
+	$(patsubst %,tests/server/test_%.py,chat errors events lifecycle messages origins responses service status structured)
+PARALLEL := --numprocesses 2 --dist loadfile
+REQUIREMENTS := $(BIN)/python -m tests.support.requirements
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: serve test lint sanitize test-gpu test-install test-large test-clang test-neon format build
+.PHONY: serve test lint sanitize test-gpu test-install test-lowest test-outside test-large test-clang test-neon format build
 
 # make serve ARGS="HuggingFaceTB/SmolLM2-1.7B-Instruct --port 8080"
 serve: build
@@ -17,7 +23,7 @@ serve: build
 
 # make test ARGS="tests/cache -x"
 test: build .venv/.dev
-	$(BIN)/pytest $(addprefix --ignore ,$(LARGE_TESTS)) --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(addprefix --ignore ,$(LARGE_TESTS)) $(ARGS)
 
 lint: build .venv/.dev
 	$(BIN)/ruff check .
@@ -35,18 +41,30 @@ sanitize: .venv/.dev
 		$(BIN)/python -S -m pytest --capture=sys tests/ops tests/backends
 
 # What a user gets: a wheel in a fresh environment, where no test dependency holds a version down.
-test-install: build
+test-install: build .venv/.dev
 	rm -rf build/install
 	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-build-isolation --no-deps \
 		--config-settings=build-dir=build/release --wheel-dir build/install/wheel .
 	$(PYTHON) -m venv build/install/venv
 	build/install/venv/bin/pip install --quiet --disable-pip-version-check build/install/wheel/*.whl
-	KVELL_COMMAND=$(CURDIR)/build/install/venv/bin/kvell $(BIN)/pytest tests/server/test_chat.py tests/server/test_service.py
+	KVELL_COMMAND=$(CURDIR)/build/install/venv/bin/kvell $(BIN)/pytest $(PARALLEL) $(INSTALLED_TESTS)
+
+# The same, built and run with the lowest version of each package that pyproject.toml admits.
+test-lowest: build .venv/.dev
+	$(PYTHON) -m venv --clear build/lowest/venv
+	$(REQUIREMENTS) lowest > build/lowest/requirements.txt
+	build/lowest/venv/bin/pip install --quiet --disable-pip-version-check --requirement build/lowest/requirements.txt
+	build/lowest/venv/bin/pip install --quiet --disable-pip-version-check --no-build-isolation --no-index \
+		--config-settings=build-dir=build/lowest/native .
+	KVELL_COMMAND=$(CURDIR)/build/lowest/venv/bin/kvell $(BIN)/pytest $(PARALLEL) $(INSTALLED_TESTS)
+
+# The tests that `make test` skips for want of a tool.
+test-outside: build build/tools/.installed
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" build/tools/bin/python -m pytest $(PARALLEL) $(OUTSIDE_TESTS) $(ARGS)
 
 # These need Ray and a model of 2.7 GB, and take minutes, so they stand apart.
-test-large: build .venv/.dev
-	$(INSTALL) --no-build-isolation --config-settings=build-dir=build/release --editable '.[ray]'
-	$(BIN)/pytest $(LARGE_TESTS)
+test-large: build build/tools/.installed
+	build/tools/bin/python -m pytest $(LARGE_TESTS) $(ARGS)
 
 # The tests of tests/gpu on a real GPU. They get an environment of their own, with PyTorch's CUDA build.
 test-gpu:
@@ -87,4 +105,13 @@ build: .venv/.built
 .venv/.dev: pyproject.toml | .venv/.built
 	$(INSTALL) --no-deps --no-index $(TORCH) 2>/dev/null || $(INSTALL) --no-deps --index-url $(TORCH_INDEX) $(TORCH)
 	$(INSTALL) --no-build-isolation --config-settings=build-dir=build/release --editable '.[dev]' $(TORCH) $(TRITON)
+	touch $@
+
+# Ray and the outside tools, in an environment laid over .venv. It sees Kvell and PyTorch there, and changes nothing there.
+build/tools/.installed: .venv/.dev
+	$(PYTHON) -m venv --clear build/tools
+	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/python*/site-packages)')" \
+		> "$$(echo build/tools/lib/python*/site-packages)/below.pth"
+	$(REQUIREMENTS) outside ray > build/tools/requirements.txt
+	build/tools/bin/pip install --quiet --disable-pip-version-check --requirement build/tools/requirements.txt $(TORCH)
 	touch $@

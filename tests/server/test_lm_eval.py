@@ -1,6 +1,6 @@
 """lm-eval scores a task through the server as it does through transformers.
 
-This needs `pip install 'lm-eval[api]' accelerate`. The questions are model-written.
+`make test-outside` runs this. The questions are model-written.
 """
 
 import json
