@@ -39,7 +39,7 @@ BAD_FIELDS = [
     (TEXT, {"suffix": "end"}, "suffix"),
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": "Hi"}, "messages"),
-    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),
+    (CHAT, {"messages": [{"role": "user", "content": [7]}]}, "messages[0].content[0]"),
     (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"tools": [{"type": "function"}]}, "tools[0]"),
@@ -73,7 +73,7 @@ def test_a_malformed_body_is_explained(server, content, reason):
     assert reason in error_of(server.http.post(TEXT, content=content))["message"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_a_body_saved_on_windows_is_read(server, encoding):
     content = '{\r\n"prompt": "é", "echo": true, "max_tokens": 0\r\n}'.encode(encoding)
     assert server.http.post(TEXT, content=content).json()["choices"][0]["text"] == "é"
@@ -85,6 +85,8 @@ def test_an_oversized_body_gets_413_with_the_limit(server):
         assert "8 MiB" in error_of(server.http.post(TEXT, content=content), 413)["message"]
     many_values = b'{"prompt": [' + b"[]," * 10**6 + b"[]]}"
     assert "1000000" in error_of(server.http.post(TEXT, content=many_values), 413)["message"]
+    for limit, value in (("270000", dict.fromkeys(range(270_001), 1)), ("120000", [[]] * 120_000)):
+        assert limit in error_of(server.http.post(TEXT, json={"logit_bias": value}), 413)["message"]
 
 
 @pytest.mark.parametrize("route", [TEXT, CHAT])

@@ -93,8 +93,8 @@ def test_a_long_prompt_is_counted_but_refused_before_any_event(api):
     ("fields", "param"),
     [
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages[0].content[0].type"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
+        ({"messages": [{"role": "user", "content": [{}]}]}, "messages[0].content[0].type"),
+        ({"tools": [{"type": "bash_20250124"}, {"input_schema": {}}]}, "tools[1]"),
         ({"tool_choice": {"type": "any"}}, "tool_choice"),
         ({"stop_sequences": ["x"] * 65}, "stop_sequences"),
         ({"output_format": {"type": "json_schema", "schema": {"type": "strng"}}}, "output_format"),

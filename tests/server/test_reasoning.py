@@ -49,3 +49,15 @@ def test_the_other_apis_have_blocks_for_reasoning(server, client):
         with api.messages.stream(**request, thinking={"type": "enabled", "budget_tokens": 1024}) as stream:
             assert [block.thinking for block in stream.get_final_message().content] == [reasoning]
         assert [block.type for block in api.messages.create(**request).content] == ["text"]
+
+
+def test_reasoning_has_both_of_vllms_names_and_can_be_left_out(client):
+    request = {"model": "tiny", "messages": STORY, "temperature": 0, "max_tokens": 5}
+    message = client.chat.completions.create(**request).choices[0].message
+    assert message.reasoning == message.reasoning_content != ""
+    without = {"extra_body": {"include_reasoning": False}}
+    message = client.chat.completions.create(**request, **without).choices[0].message
+    assert message.to_dict() == {"role": "assistant", "content": ""}
+    response = client.responses.create(model="tiny", input=STORY, temperature=0, max_output_tokens=5, **without)
+    assert [item.type for item in response.output] == ["message"]
+    assert response.usage.output_tokens_details.reasoning_tokens

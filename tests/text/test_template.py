@@ -123,7 +123,7 @@ def test_a_tool_round_has_no_nulls_and_parsed_arguments(as_seen, given, seen):
         ([{"role": "user", "text": "Hi"}], "messages[0].content"),
         ([{"role": "user", "content": 5}], "messages[0].content"),
         ([{"role": "user", "content": [{"type": "text"}]}], "messages[0].content[0].text"),
-        ([{"role": "user", "content": ["Hi", {"type": "image_url"}]}], "messages[0].content[1]"),
+        ([{"role": "user", "content": ["Hi", 7]}], "messages[0].content[1]"),
         ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls[0]"),
     ],
 )

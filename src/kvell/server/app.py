@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from datetime import UTC, datetime
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -15,12 +16,12 @@ from starlette.routing import Route
 
 from kvell.cache.peer.messages import PATH as OFFER_PATH
 from kvell.engine.core import Engine
-from kvell.errors import EngineStoppedError, KvellError
+from kvell.errors import ContextLengthError, EngineStoppedError, KvellError
 from kvell.server import chat, completions, messages, responses, tokens
 from kvell.server.auth import RequireKey, tenant_of
 from kvell.server.cluster import Cluster
 from kvell.server.intake import Intake
-from kvell.server.openapi import openapi_route
+from kvell.server.openapi import listed_names, openapi_route
 from kvell.server.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from kvell.server.settings import ServerSettings
 from kvell.server.status import status_routes
@@ -29,7 +30,7 @@ from kvell.server.wire import Json, UnknownModelError, answer_error, json_respon
 
 def create_app(engine: Engine, cluster: Cluster, settings: ServerSettings) -> Starlette:
     """An ASGI application over `engine` and `cluster`, which the caller goes on owning and must close."""
-    service = _Service(engine, cluster, settings.name)
+    service = _Service(engine, cluster, settings)
     intake = Intake(engine, cluster, service.check_model)
     routes = [
         intake.post("/v1/chat/completions", ChatBody, chat.translate),
@@ -37,6 +38,7 @@ def create_app(engine: Engine, cluster: Cluster, settings: ServerSettings) -> St
         intake.post("/v1/messages", messages.MessagesBody, messages.translate),
         intake.post("/v1/messages/count_tokens", messages.CountTokensBody, messages.count_tokens),
         intake.post("/v1/responses", responses.ResponsesBody, responses.translate),
+        intake.post("/v1/responses/input_tokens", responses.ResponsesBody, responses.count_tokens),
         intake.post("/v1/chat/completions/render", ChatBody, tokens.render_chat),
         intake.post("/v1/completions/render", CompletionBody, tokens.render_completion),
         intake.post("/v1/messages/render", messages.MessagesBody, tokens.render_with(messages.translate)),
@@ -44,6 +46,7 @@ def create_app(engine: Engine, cluster: Cluster, settings: ServerSettings) -> St
         intake.post("/tokenize", TokenizeBody, tokens.tokenize),
         intake.post("/detokenize", DetokenizeBody, tokens.detokenize),
         Route("/v1/models", service.models),
+        Route("/v1/models/", service.models, include_in_schema=False),
         Route("/v1/models/{name:path}", service.model),
         Route("/health", service.health),
         Route("/metrics", service.metrics),
@@ -55,7 +58,12 @@ def create_app(engine: Engine, cluster: Cluster, settings: ServerSettings) -> St
     ]
     routes.append(openapi_route(routes, settings))
     # Starlette logs the traceback of an error that only the handler for Exception takes.
-    handlers = {KvellError: answer_error, HTTPException: answer_error, Exception: answer_error}
+    handlers = {
+        ContextLengthError: responses.answer_overflow,
+        KvellError: answer_error,
+        HTTPException: answer_error,
+        Exception: answer_error,
+    }
     middleware = [Middleware(RequireKey, settings.api_keys, service.needs_no_key)] if settings.api_keys else []
     if settings.allowed_origins:  # outermost: a preflight carries no key, and a page must be able to read a 401
         cors = Middleware(
@@ -70,9 +78,10 @@ def create_app(engine: Engine, cluster: Cluster, settings: ServerSettings) -> St
 
 
 class _Service:
-    def __init__(self, engine: Engine, cluster: Cluster, name: str) -> None:
-        self._engine, self._cluster, self._name = engine, cluster, name
+    def __init__(self, engine: Engine, cluster: Cluster, settings: ServerSettings) -> None:
+        self._engine, self._cluster, self._settings, self._name = engine, cluster, settings, settings.name
         self._created = int(time.time())
+        self._resetting = asyncio.Lock()  # a reset may wait for the disk, and should keep only one thread waiting
 
     def needs_no_key(self, request: Request) -> bool:
         """Load balancers and scrapers carry no key, and peers and routers have the cluster's."""
@@ -82,11 +91,12 @@ class _Service:
         return path in ("/", "/health", "/metrics", OFFER_PATH, "/kv/snapshot")
 
     async def models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [self._model_card()]})
+        names = listed_names(self._settings)
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}  # for Anthropic's clients
+        return json_response({"object": "list", "data": [self._model_card(name) for name in names], **page})
 
     async def model(self, request: Request) -> Response:
-        self.check_model(request.path_params["name"])
-        return json_response(self._model_card())
+        return json_response(self._model_card(self.check_model(request.path_params["name"])))
 
     async def health(self, request: Request) -> Response:
         if not self._engine.healthy:
@@ -104,21 +114,30 @@ class _Service:
         return json_response({"model": engine.name, "served_model_name": self._name, **facts})
 
     async def reset_prefix_cache(self, request: Request) -> Response:
-        await asyncio.to_thread(self._engine.reset_prefix_cache, tenant_of(request.scope))
+        async with self._resetting:
+            await asyncio.to_thread(self._engine.reset_prefix_cache, tenant_of(request.scope))
         return json_response({"success": True})
 
     def check_model(self, name: str | None) -> str:
         """The name that the answer carries."""
-        if name and name != self._name:
-            raise UnknownModelError(f"The model {name!r:.200} is not served here; use {self._name!r}.", "model")
+        if name and not self._settings.serves(name):
+            fix = f"use {self._name!r}, or start the server with --served-model-name '*' to accept any name"
+            raise UnknownModelError(f"The model {name!r:.200} is not served here; {fix}.", "model")
         return self._name
 
-    def _model_card(self) -> Json:
+    def _model_card(self, name: str) -> Json:
+        """With the fields of OpenAI, vLLM and Anthropic."""
         return {
-            "id": self._name,
+            "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "kvell",
             "root": self._engine.name,
             "max_model_len": self._engine.max_model_len,
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(self._created, UTC),
+            "lifecycle": "active",
+            "max_input_tokens": self._engine.max_model_len,
+            "max_tokens": self._engine.max_model_len,
         }

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from kvell.engine.outputs import Completion
+from kvell.server.custom_input import CustomInput
 from kvell.server.wire import Json, dump, named_event
 from kvell.text.reply import Expected, Kind, ReplyParser
 
@@ -17,6 +18,7 @@ class Block:
     kind: Kind  # never "arguments", which are the text of a "call"
     index: int
     name: str  # of the tool
+    custom: CustomInput | None = None  # of a call to a custom tool, whose text is its input
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:24])
     pieces: list[str] = field(default_factory=list)
 
@@ -26,7 +28,9 @@ class Block:
 
 
 class BlocksWriter(ABC):
-    def __init__(self, expected: Expected) -> None:
+    def __init__(self, expected: Expected, include_reasoning: bool) -> None:
+        self._include_reasoning = include_reasoning
+        self.reasoning: list[str] = []  # shown or not
         self.parser = ReplyParser(expected)
         self.blocks: list[Block] = []
         self.last = Completion(0)  # the latest piece
@@ -43,6 +47,9 @@ class BlocksWriter(ABC):
 
     @abstractmethod
     def closed(self, block: Block, final: bool) -> Iterable[Json]: ...
+
+    def is_custom(self, tool: str) -> bool:
+        return False
 
     def send(self, events: Iterable[Json]) -> bytes:
         return b"".join(map(named_event, events))
@@ -61,17 +68,32 @@ class BlocksWriter(ABC):
             if kind == "call":
                 yield from self._open(kind, text)
                 continue
+            if kind == "reasoning":
+                self.reasoning.append(text)
+                if not self._include_reasoning:
+                    continue
             if kind != "arguments" and not (self.blocks and self.blocks[-1].kind == kind):
                 yield from self._open(kind)
-            self.blocks[-1].pieces.append(text)
-            yield from self.grown(self.blocks[-1], text)
+            custom = self.blocks[-1].custom
+            yield from self._grow(custom.push(text) if custom else text)
         if last:
             if not self.blocks:  # clients read the first block without looking
                 yield from self._open("text")
-            yield from self.closed(self.blocks[-1], final=True)
+            yield from self._close(final=True)
 
     def _open(self, kind: Kind, name: str = "") -> Iterator[Json]:
         if self.blocks:
-            yield from self.closed(self.blocks[-1], final=False)
-        self.blocks.append(Block(kind, len(self.blocks), name))
+            yield from self._close(final=False)
+        custom = CustomInput() if kind == "call" and self.is_custom(name) else None
+        self.blocks.append(Block(kind, len(self.blocks), name, custom))
         yield from self.opened(self.blocks[-1])
+
+    def _grow(self, text: str) -> Iterator[Json]:
+        if text:
+            self.blocks[-1].pieces.append(text)
+            yield from self.grown(self.blocks[-1], text)
+
+    def _close(self, final: bool) -> Iterator[Json]:
+        if custom := self.blocks[-1].custom:
+            yield from self._grow(custom.finish())
+        yield from self.closed(self.blocks[-1], final)

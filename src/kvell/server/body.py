@@ -3,19 +3,42 @@
 from __future__ import annotations
 
 import json
-from typing import TypeVar
+import re
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 
 from kvell.errors import RequestError
+from kvell.server.fields import check_fields
+from kvell.server.schemas import AnyBody
 from kvell.server.wire import BodyTooLargeError
 
 MAX_BODY_BYTES = 8 * 2**20
-MAX_BODY_VALUES = 1_000_000  # parsing holds the GIL, for a time that follows the number of values
+# Parsing holds the GIL, for a time that follows these counts. Counting the signs, even inside strings, is far quicker.
+_LIMITS = (
+    (1_000_000, "JSON values", b",[{"),
+    (270_000, "JSON keys", b":"),  # room for a bias on every token
+    (120_000, "JSON objects and lists", b"[{"),
+)
 
-Schema = TypeVar("Schema", bound=BaseModel)
+# An escaped backslash, an escaped pair of surrogates, or an escaped surrogate by itself.
+_SURROGATES = re.compile(r"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
+
+
+class _Decoder(json.JSONDecoder):
+    """Parses what `json.loads` has decoded, with a parser that limits nesting and digits."""
+
+    def decode(self, s: str, *_: object) -> Any:
+        return from_json(s.encode(), cache_strings=False)  # NaN is let through, so that its field can be named
+
+
+class _HistoryDecoder(_Decoder):
+    """Agents in JavaScript can cut a tool's output inside an emoji, and would send the half with every later turn."""
+
+    def decode(self, s: str, *_: object) -> Any:
+        return super().decode(_SURROGATES.sub(lambda found: r"\ufffd" if found[1] else found[0], s))
 
 
 async def read_body(request: Request) -> bytes:
@@ -30,18 +53,19 @@ async def read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def parse_body(body: bytes, schema: type[Schema]) -> Schema:
-    if sum(map(body.count, b",[{")) > MAX_BODY_VALUES:
-        raise BodyTooLargeError(f"The request body has more than the limit of {MAX_BODY_VALUES} JSON values.")
+def parse_body(body: bytes, schema: type[AnyBody]) -> AnyBody:
+    for limit, things, signs in _LIMITS:
+        if sum(map(body.count, signs)) > limit:
+            raise BodyTooLargeError(f"The request body has more than the limit of {limit} {things}.")
     try:
-        # NaN is let through here, so that its field is named below. The parser limits nesting.
-        fields = from_json(body.decode(json.detect_encoding(body)))
+        fields = json.loads(body, cls=_Decoder if schema.api == "completions" else _HistoryDecoder)
     except UnicodeDecodeError as error:
         raise RequestError(f"The request body is not valid UTF-8 at byte {error.start}.") from None
     except ValueError as error:
         raise RequestError(f"The request body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
         raise RequestError("The request body must be a JSON object.")
+    check_fields(schema.api, fields)
     try:
         return schema.model_validate(fields)
     except ValidationError as error:
@@ -55,6 +79,8 @@ def _check_size(size: int) -> None:
 
 def _first_fault(error: ValidationError) -> RequestError:
     fault = error.errors(include_url=False, include_input=False)[0]
+    if isinstance(cause := fault.get("ctx", {}).get("error"), RequestError):
+        return cause
     field = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.60}" for part in fault["loc"]).lstrip(".")
     if fault["type"] == "missing":
         return RequestError(f"{field} is required.", field)

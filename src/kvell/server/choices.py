@@ -7,13 +7,16 @@ from collections.abc import Iterator, Sequence
 
 from kvell.engine.outputs import Completion
 from kvell.errors import KvellError
-from kvell.server.schemas import GenerationBody
+from kvell.server.schemas import GenerationBody, StreamOptions
 from kvell.server.wire import Json, describe_error, dump, event
 
 
 class ChoicesWriter(ABC):
-    def __init__(self, body: GenerationBody) -> None:
-        self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
+    def __init__(self, body: GenerationBody, prompts: Sequence[Sequence[int]]) -> None:
+        options = body.stream_options or StreamOptions()
+        self._include_usage, self._running_usage = options.include_usage, options.continuous_usage_stats
+        self._prompt_tokens = [len(prompt) for prompt in prompts for _ in range(body.choices)]  # for each choice
+        self._completion_tokens = [0] * len(self._prompt_tokens)
 
     @abstractmethod
     def head(self) -> Json:
@@ -34,7 +37,9 @@ class ChoicesWriter(ABC):
 
     def events(self, piece: Completion, extras: Json) -> bytes:
         chunk = {**self.head(), "choices": [self.choice(piece)], **extras}
-        return event({**chunk, "usage": None} if self._include_usage else chunk)
+        if self._include_usage:
+            chunk["usage"] = self._usage_so_far(piece) if self._running_usage else None
+        return event(chunk)
 
     def ending(self, usage: Json) -> bytes:
         last = event({**self.head(), "choices": [], "usage": usage}) if self._include_usage else b""
@@ -42,3 +47,8 @@ class ChoicesWriter(ABC):
 
     def failure(self, error: KvellError) -> bytes:
         return event(describe_error(error)[1])  # without [DONE], which would pass for a complete answer
+
+    def _usage_so_far(self, piece: Completion) -> Json:
+        self._completion_tokens[piece.index] += len(piece.token_ids)
+        prompt, completion = self._prompt_tokens[piece.index], self._completion_tokens[piece.index]
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

@@ -25,7 +25,7 @@ MAX_CHOICES_PER_REQUEST = 1024  # prompts times n
 
 def translate(engine: Engine, body: CompletionBody) -> Generation:
     given = _split_prompts(body.prompt)
-    if (choices := len(given) * max(body.n, 1)) > MAX_CHOICES_PER_REQUEST and len(given) > 1:
+    if (choices := len(given) * max(body.choices, 1)) > MAX_CHOICES_PER_REQUEST and len(given) > 1:
         message = f"{len(given)} prompts times n make {choices} choices; the limit is {MAX_CHOICES_PER_REQUEST}."
         raise RequestError(message, "prompt")
     prompts = []
@@ -77,7 +77,7 @@ class _CompletionWriter(ChoicesWriter):
     def __init__(
         self, tokenizer: Tokenizer, body: CompletionBody, given: list[str | list[int]], prompts: list[list[int]]
     ) -> None:
-        super().__init__(body)
+        super().__init__(body, prompts)
         self._tokenizer, self._body, self._prompts = tokenizer, body, prompts
         self._head = {
             "id": f"cmpl-{uuid.uuid4().hex}",
@@ -93,7 +93,7 @@ class _CompletionWriter(ChoicesWriter):
         return self._head
 
     def choice(self, piece: Completion) -> Json:
-        number = piece.index // self._body.n
+        number = piece.index // self._body.choices
         first = piece.index not in self._begun
         self._begun.add(piece.index)
         choice: Json = {
@@ -122,7 +122,8 @@ class _CompletionWriter(ChoicesWriter):
             text = TextStream(self._tokenizer, prompt, skip_special_tokens=self._body.skip_special_tokens)
             self._cursors[piece.index] = _Cursor(text, start=len(echo))
         offsets = self._cursors[piece.index].advance(piece.token_ids)
-        if not (first and self._body.echo):
-            return completion_logprobs(self._tokenizer, piece.token_ids, piece.logprobs, offsets)
-        entries: list[TokenLogprob | None] = [None, *piece.prompt_logprobs, *piece.logprobs]
-        return completion_logprobs(self._tokenizer, prompt + piece.token_ids, entries, echo_offsets + offsets)
+        tokens = piece.token_ids
+        entries: Sequence[TokenLogprob | None] = piece.logprobs
+        if first and self._body.echo:
+            tokens, entries, offsets = prompt + tokens, [None, *piece.prompt_logprobs, *entries], echo_offsets + offsets
+        return completion_logprobs(self._tokenizer, tokens, entries, offsets, self._body.return_tokens_as_token_ids)

@@ -22,6 +22,7 @@ class Constraint(NamedTuple):
     field: str  # of the request, for errors
     kind: str  # a key of `SamplingParams.structured_outputs`
     value: Any
+    strict: bool = True  # of a schema: a keyword that cannot be enforced is an error
 
 
 def requested_constraint(body: GenerationBody) -> Constraint | None:
@@ -31,12 +32,12 @@ def requested_constraint(body: GenerationBody) -> Constraint | None:
         raise RequestError(f"{first.field} and {second.field} both constrain the answer; give one.", second.field)
     if not given:
         return None
-    field, kind, value = given[0]
+    field, kind, value, strict = given[0]
     if kind == "json":
         value = _schema(value, field)
     if kind == "grammar" and _GBNF_RULE.search(value):
         value = _from_gbnf(value, field)
-    return Constraint(field, kind, value)
+    return Constraint(field, kind, value, strict)
 
 
 def checked(engine: Engine, params: SamplingParams, constraint: Constraint | None) -> SamplingParams:
@@ -50,12 +51,14 @@ def checked(engine: Engine, params: SamplingParams, constraint: Constraint | Non
 
 
 def _candidates(body: GenerationBody) -> Iterator[Constraint]:
-    if (shape := body.response_format) and shape.type == "json_object":
-        yield Constraint("response_format", "json_object", True)
-    elif shape and shape.type == "json_schema":
-        if (schema := (shape.json_schema or shape).schema_) is None:
+    if (shape := body.response_format) and shape.type != "text":
+        named = shape.json_schema or shape
+        if named.schema_ is None and shape.type == "json_schema":
             raise RequestError("response_format of type json_schema needs a schema.", "response_format")
-        yield Constraint("response_format", "json", schema)
+        if shape.type == "json_schema" or named.schema_:  # llama.cpp takes a schema with json_object too
+            yield Constraint("response_format", "json", named.schema_, named.strict or shape.strict)
+        else:
+            yield Constraint("response_format", "json_object", True)
     if outputs := body.structured_outputs:
         yield Constraint("structured_outputs.json", "json", outputs.json_)
         yield Constraint("structured_outputs.json_object", "json_object", outputs.json_object or None)
@@ -63,6 +66,8 @@ def _candidates(body: GenerationBody) -> Iterator[Constraint]:
             yield Constraint(f"structured_outputs.{kind}", kind, getattr(outputs, kind))
     for kind in ("json", "regex", "choice", "grammar"):
         yield Constraint(f"guided_{kind}", kind, getattr(body, f"guided_{kind}"))
+    yield Constraint("json_schema", "json", body.json_schema, strict=False)
+    yield Constraint("grammar", "grammar", body.grammar or None)
 
 
 def _schema(given: object, field: str) -> dict[str, Any]:

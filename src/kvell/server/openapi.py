@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 from http import HTTPStatus
-from typing import Any
 
-from pydantic import AfterValidator, BaseModel
+from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from kvell.sampling.params import MAX_CHOICES, MAX_SALT_LENGTH, MAX_STOP_LENGTH, MAX_STOP_STRINGS
-from kvell.server.schemas import BlocksBody, CompletionBody, GenerationBody, SamplingFields, TemplateFields
+from kvell.sampling.params import MAX_SALT_LENGTH, MAX_STOP_LENGTH, MAX_STOP_STRINGS, RANGES
+from kvell.server.fields import Api, rules_of
+from kvell.server.schemas import MAX_TOOLS, Body, CompletionBody, GenerationFields, SamplingFields, TemplateFields
 from kvell.server.settings import ServerSettings
 from kvell.server.wire import Json, dump
 
@@ -25,6 +26,7 @@ _SUMMARIES = {
     "/v1/chat/completions": "Answer a chat (OpenAI)",
     "/v1/completions": "Continue or score prompts (OpenAI)",
     "/v1/responses": "Answer a stateless Responses request (OpenAI)",
+    "/v1/responses/input_tokens": "Count the prompt of a Responses request (OpenAI)",
     "/v1/messages": "Answer a Messages request (Anthropic)",
     "/v1/messages/count_tokens": "Count the prompt of a Messages request (Anthropic)",
     "/v1/chat/completions/render": "The token ids of a chat's prompt",
@@ -46,7 +48,7 @@ _KEYLESS = ("/health", "/metrics")
 _STRING: Json = {"type": "string"}
 _STOP: Json = {"type": "string", "maxLength": MAX_STOP_LENGTH}
 _TOKENS: Json = {"type": "array", "items": {"type": "integer", "minimum": 0}, "minItems": 1}
-_TEXT_PART: Json = {"type": "object", "properties": {"type": {"const": "text"}, "text": _STRING}, "required": ["text"]}
+_PART: Json = {"type": "object", "properties": {"type": _STRING, "text": _STRING}, "examples": [{"text": "Hello"}]}
 _MESSAGES: Json = {
     "type": "array",
     "minItems": 1,
@@ -54,8 +56,8 @@ _MESSAGES: Json = {
         "type": "object",
         "properties": {
             "role": {"type": "string", "minLength": 1, "examples": ["system", "user", "assistant", "tool"]},
-            "content": {"anyOf": [_STRING, {"type": "array", "items": _TEXT_PART}, {"type": "null"}]},
-            "tool_calls": {"type": "array", "items": {"type": "object", "required": ["function"]}},
+            "content": {"anyOf": [_STRING, {"type": "array", "items": _PART}, {"type": "null"}]},
+            "tool_calls": {"type": "array", "items": {"type": "object"}},
             "tool_call_id": _STRING,
         },
         "required": ["role"],
@@ -73,6 +75,11 @@ _FUNCTION: Json = {
         },
     },
     "required": ["type", "function"],
+}
+_OTHER_TOOL: Json = {
+    "type": "object",
+    "properties": {"type": _STRING, "custom": {"type": "object"}},
+    "required": ["type"],
 }
 _ERROR: Json = {
     "type": "object",
@@ -92,31 +99,26 @@ _ERROR: Json = {
 }
 
 
-def _between(kind: str, low: float, high: float) -> Json:
-    return {"type": kind, "minimum": low, "maximum": high}
+def _range(name: str) -> Json:
+    kind, low, high = RANGES[name]
+    return {"type": kind, "minimum": low} | ({} if high == math.inf else {"maximum": high})
 
+
+_BIAS: Json = {"anyOf": [_range("logit_bias"), {"const": False}]}
 
 # Shapes and ranges that pydantic does not know, because they are checked later, where the Python API shares the check.
 _CHECKED_LATER: dict[type[BaseModel], dict[str, Json]] = {
-    SamplingFields: {
-        "n": _between("integer", 1, MAX_CHOICES),
-        "min_tokens": {"type": "integer", "minimum": 0},
-        "temperature": _between("number", 0, 100),
-        "top_p": _between("number", 0, 1),
-        "top_k": {"type": "integer", "minimum": -1},
-        "min_p": _between("number", 0, 1),
-        "repetition_penalty": _between("number", 0.01, 100),
-        "presence_penalty": _between("number", -2, 2),
-        "frequency_penalty": _between("number", -2, 2),
+    GenerationFields: {
+        **{name: _range(name) for name in RANGES if name in ("n", *SamplingFields.model_fields)},
         "stop": {"anyOf": [_STOP, {"type": "array", "items": _STOP, "maxItems": MAX_STOP_STRINGS}]},
+        "stop_token_ids": {"type": "array", "items": _range("stop_token_ids")},
         "cache_salt": {"type": "string", "maxLength": MAX_SALT_LENGTH},
-    },
-    GenerationBody: {
         "logit_bias": {
-            "type": "object",
-            "propertyNames": {"pattern": "^[0-9]+$"},
-            "additionalProperties": _between("number", -100, 100),
-        }
+            "anyOf": [
+                {"type": "object", "propertyNames": {"pattern": "^[0-9]+$"}, "additionalProperties": _BIAS},
+                {"type": "array", "items": {"type": "array", "prefixItems": [_TOKENS["items"], _BIAS]}},
+            ]
+        },
     },
     CompletionBody: {
         "prompt": {
@@ -126,11 +128,10 @@ _CHECKED_LATER: dict[type[BaseModel], dict[str, Json]] = {
     },
     TemplateFields: {
         "messages": _MESSAGES,
-        "tools": {"type": "array", "items": _FUNCTION},
-        "tool_choice": {"anyOf": [{"enum": ["auto", "none", "required"]}, _FUNCTION]},
+        "tools": {"type": "array", "items": {"anyOf": [_FUNCTION, _OTHER_TOOL]}, "maxItems": MAX_TOOLS},
+        "tool_choice": {"anyOf": [{"enum": ["auto", "none", "required"]}, _FUNCTION, _OTHER_TOOL]},
     },
 }
-_CHECKED_LATER[BlocksBody] = _CHECKED_LATER[SamplingFields]
 
 
 class BodyRoute(Route):
@@ -139,6 +140,10 @@ class BodyRoute(Route):
     def __init__(self, path: str, endpoint: Callable[[Request], Awaitable[Response]], schema: type[BaseModel]) -> None:
         super().__init__(path, endpoint, methods=["POST"])
         self.schema = schema
+
+
+def listed_names(settings: ServerSettings) -> list[str]:
+    return [name for name in dict.fromkeys((settings.name, *settings.aliases)) if name != "*"]
 
 
 def openapi_route(routes: Sequence[Route], settings: ServerSettings) -> Route:
@@ -166,7 +171,10 @@ def _document(routes: Sequence[Route], settings: ServerSettings) -> Json:
         body = references[route.schema, "validation"] if isinstance(route, BodyRoute) else None
         if body:
             fields = schemas[body["$ref"].rpartition("/")[2]]["properties"]
-            fields["model"] = {"type": "string", "enum": [settings.name]}
+            fields["model"] = {
+                "type": "string",
+                "examples" if "*" in settings.aliases else "enum": listed_names(settings),
+            }
         for method in sorted((route.methods or set()) - {"HEAD"}):
             paths.setdefault(route.path_format, {})[method.lower()] = _operation(route, body, settings)
     document: Json = {
@@ -174,7 +182,8 @@ def _document(routes: Sequence[Route], settings: ServerSettings) -> Json:
         "info": {
             "title": "Kvell",
             "version": version("kvell"),
-            "description": "In every body, a null means 'not set', and unknown fields are ignored.",
+            "description": "In every body, a null means 'not set', and unknown fields are ignored. "
+            "x-harmless-fields and x-refused-fields say what becomes of other servers' fields.",
         },
         "paths": paths,
         "components": {"schemas": schemas | {"Error": _ERROR}},
@@ -197,7 +206,7 @@ def _operation(route: Route, body: Json | None, settings: ServerSettings) -> Jso
     if isinstance(route, BodyRoute):
         operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": body}}}
         errors |= {400, 404, 413}
-        if "stream" in route.schema.model_fields and not path.endswith(("/render", "/count_tokens")):
+        if "stream" in route.schema.model_fields and not path.endswith(("/render", "_tokens")):
             answer["text/event-stream"] = {}
             errors.add(429)
     if route.param_convertors:
@@ -217,8 +226,19 @@ def _operation(route: Route, body: Json | None, settings: ServerSettings) -> Jso
     return operation
 
 
+def _other_fields(api: Api) -> Json:
+    harmless: Json = {}
+    refused: Json = {}
+    for _, paths, reason, neutral in rules_of(api):
+        if neutral:
+            refused |= {path: {"unless": neutral.words, "reason": reason} for path in paths}
+        else:
+            harmless |= dict.fromkeys(paths, reason)
+    return {"x-harmless-fields": harmless, "x-refused-fields": refused}
+
+
 class _AsClientsSeeIt(GenerateJsonSchema):
-    """Leaves out the fields that are refused or that the server fills in, and adds what is checked later."""
+    """Leaves out the field that the server fills in, and adds what is checked before or after the schema."""
 
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
@@ -226,10 +246,9 @@ class _AsClientsSeeIt(GenerateJsonSchema):
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         result, model = super().model_schema(schema), schema["cls"]
         fields = result.get("properties", {})
-        for name, field in model.model_fields.items():
-            refused = field.annotation is Any and any(isinstance(check, AfterValidator) for check in field.metadata)
-            if refused or name == "tenant":
-                fields.pop(name, None)
+        if issubclass(model, Body):
+            del fields["tenant"]
+            result |= _other_fields(model.api)
         for owner, shapes in _CHECKED_LATER.items():
             if issubclass(model, owner):
                 for name in shapes.keys() & fields.keys():

@@ -1,12 +1,20 @@
-"""The fields of each request body. `SamplingParams` checks the ranges of sampling fields, and `text` the messages."""
+"""The fields that each request body obeys; `fields` lists the rest.
+
+`SamplingParams` checks the ranges of sampling fields, and `text` the messages.
+"""
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from kvell.sampling.params import MAX_LOGPROBS
+from kvell.errors import RequestError
+from kvell.sampling.params import RANGES
+from kvell.server.fields import Api
+
+NO_LIMIT = -1  # of tokens, as llama.cpp writes it
+MAX_TOOLS = 4096
 
 
 def _not_boolean(value: object) -> object:
@@ -19,13 +27,9 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _refuse(value: object) -> None:
-    raise ValueError("This field is not supported; leave it out")
-
-
-def _refuse_if_set(value: object) -> None:
-    if value:
-        _refuse(value)
+def _range(name: str) -> Any:
+    """For a field that has the range of a sampling field, under another name."""
+    return Field(ge=RANGES[name].low, le=RANGES[name].high)
 
 
 Item = TypeVar("Item")
@@ -33,11 +37,11 @@ Items = Annotated[list[Item], Field(fail_fast=True)]  # without fail_fast, each 
 Integer = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
-TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), BeforeValidator(_not_boolean)]
+Limit = Annotated[int, Field(ge=NO_LIMIT), BeforeValidator(_not_boolean)]
+TopCount = Annotated[int, _range("logprobs"), BeforeValidator(_not_boolean)]
 Milliseconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 TokenId = Annotated[int, Field(strict=True)]
-Unsupported = Annotated[Any, AfterValidator(_refuse_if_set)]  # ignoring it would give an answer to another question
-UnsupportedEvenIfEmpty = Annotated[Any, AfterValidator(_refuse)]  # where 0 or {} asks for something too
+Tools = Annotated[Items[Item], Field(max_length=MAX_TOOLS)]
 
 
 class Fields(BaseModel):
@@ -54,6 +58,8 @@ class Fields(BaseModel):
 
 
 class Body(Fields):
+    api: ClassVar[Api]
+
     model: str = ""
     tenant: Any = None  # the server overwrites it, from the API key
 
@@ -63,10 +69,12 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 class StreamOptions(Fields):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class NamedSchema(Fields):
     schema_: Any = Field(None, alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(NamedSchema):
@@ -82,8 +90,6 @@ class StructuredOutputs(Fields):
     regex: str | None = None
     choice: Items[str] | None = None
     grammar: str | None = None
-    structural_tag: Unsupported = None
-    whitespace_pattern: Unsupported = None
 
 
 class TransferParams(Fields):
@@ -95,7 +101,6 @@ class TransferParams(Fields):
 class SamplingFields(Fields):
     """Those that `SamplingParams` takes as they are, under the same names and with its own defaults."""
 
-    n: Integer = 1
     min_tokens: Integer = 0
     temperature: Number | None = None
     top_p: Number | None = None
@@ -116,87 +121,121 @@ class SamplingFields(Fields):
     slo_tbt_ms: Milliseconds | None = None
 
 
-class GenerationBody(Body, SamplingFields):
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
-    logit_bias: dict[str, Any] = Field(default_factory=dict)
-    stream: bool = False
-    stream_options: StreamOptions | None = None
-    return_token_ids: bool = False
-    best_of: Integer | None = None
+class GenerationFields(Body, SamplingFields):
+    """What every generating route takes."""
 
-    response_format: ResponseFormat | None = None
+    stream: bool = False
+    logit_bias: Any = None
+    kv_transfer_params: TransferParams | None = None
+
     structured_outputs: StructuredOutputs | None = None
     guided_json: Any = None
     guided_regex: str | None = None
     guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
 
-    kv_transfer_params: TransferParams | None = None
+    # llama.cpp's names
+    grammar: str | None = None
+    json_schema: Any = None
+    n_predict: Limit | None = None
+    repeat_penalty: Annotated[float, _range("repetition_penalty"), BeforeValidator(_not_boolean)] | None = None
 
-    allowed_token_ids: Unsupported = None
-    bad_words: Unsupported = None
-    prompt_logprobs: UnsupportedEvenIfEmpty = None
-    truncate_prompt_tokens: Unsupported = None
-    use_beam_search: Unsupported = None
+
+class GenerationBody(GenerationFields):
+    n: Integer = 1
+    max_tokens: Limit | None = None
+    max_completion_tokens: Count | None = None
+    response_format: ResponseFormat | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    # llama.cpp's names
+    n_cmpl: Annotated[int, _range("n"), BeforeValidator(_not_boolean)] = 1
+    n_probs: TopCount = 0
+
+    @property
+    def choices(self) -> int:
+        """For each prompt."""
+        return self.n if self.n_cmpl == 1 else self.n_cmpl
 
 
 class TemplateFields(Fields):
-    tools: Items[dict[str, Any]] | None = None
+    tools: Tools[dict[str, Any]] | None = None
     tool_choice: Any = "auto"
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    documents: Items[Any] | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    chat_template: Unsupported = None
 
 
 class CompletionBody(GenerationBody):
+    api = "completions"
+
     prompt: Any
     add_special_tokens: bool = True
     echo: bool = False
     logprobs: Annotated[TopCount | None, BeforeValidator(lambda value: None if value is False else value)] = None
-    suffix: Unsupported = None
+
+    @model_validator(mode="after")
+    def _in_openais_terms(self) -> CompletionBody:
+        self.logprobs = self.n_probs or self.logprobs
+        return self
 
 
 class ChatBody(GenerationBody, TemplateFields):
+    api = "chat"
+
     messages: list[Any]
     logprobs: bool = False
     top_logprobs: TopCount = 0
     parallel_tool_calls: bool = True
-    audio: Unsupported = None
-    echo: Unsupported = None
-    functions: Unsupported = None
+    include_reasoning: bool = True
+
+    # The earlier form of tools and tool_choice, whose answer has one function_call.
+    functions: Tools[dict[str, Any]] | None = None
+    function_call: Any = "auto"
+
+    @model_validator(mode="after")
+    def _in_todays_terms(self) -> ChatBody:
+        if self.n_probs:
+            self.logprobs, self.top_logprobs = True, self.n_probs
+        if self.functions:
+            if self.tools:
+                raise RequestError("functions is the earlier form of tools; give only one of them.", "functions")
+            self.tools = [{"type": "function", "function": function} for function in self.functions]
+            choice = self.function_call
+            self.tool_choice = choice if isinstance(choice, str) else {"type": "function", "function": choice}
+            self.parallel_tool_calls = False
+        return self
 
 
-class BlocksBody(Body):
+class BlocksBody(GenerationFields):
     """The fields that /v1/messages and /v1/responses share with a chat."""
 
-    stream: bool = False
-    temperature: Number | None = None
-    top_p: Number | None = None
-    top_k: Integer | None = None
-    min_p: Number | None = None
-    repetition_penalty: Number | None = None
-    seed: Integer | None = None
-    ignore_eos: bool = False
-    cache_salt: str | None = None
-    priority: Integer = 0
-    slo_ttft_ms: Milliseconds | None = None
-    slo_tbt_ms: Milliseconds | None = None
+    include_reasoning: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    kv_transfer_params: TransferParams | None = None
 
     def as_chat(self, **fields: Any) -> ChatBody:
-        return ChatBody.model_construct(**{name: getattr(self, name) for name in BlocksBody.model_fields}, **fields)
+        return ChatBody.model_construct(**{name: getattr(self, name) for name in BlocksBody.model_fields} | fields)
 
 
 class TokenizeBody(Body, TemplateFields):
+    api = "tokenize"
+
     prompt: str | None = None
     messages: list[Any] | None = None
     add_special_tokens: bool | None = None  # by default, only for a prompt: a template writes its own
     return_token_strs: bool = False
 
+    # llama.cpp's names
+    content: str | None = None
+    add_special: bool | None = None
+    with_pieces: bool = False
+
 
 class DetokenizeBody(Body):
+    api = "detokenize"
+
     tokens: Items[TokenId]

@@ -16,17 +16,28 @@ from kvell.text import TextStream
 
 
 def tokenize(engine: Engine, body: TokenizeBody) -> Json:
-    if body.prompt is not None and body.messages is None:
-        text, add_special_tokens = body.prompt, body.add_special_tokens is not False
-    elif body.messages is not None and body.prompt is None:
-        text = conversation.render(engine, body.messages, body)
-        add_special_tokens = bool(body.add_special_tokens)
-    else:
+    if sum(given is not None for given in (body.prompt, body.content, body.messages)) != 1:
         raise RequestError("Give either prompt or messages.", "prompt")
+    text = (
+        (body.prompt or body.content or "")
+        if body.messages is None
+        else conversation.render(engine, body.messages, body)
+    )
+    wishes = (body.add_special, body.add_special_tokens, body.prompt is not None)
+    add_special_tokens = next(wish for wish in wishes if wish is not None)
     limit = max(engine.max_model_len, conversation.COUNT_AT_LEAST)
     tokens = engine.tokenizer.encode(text, add_special_tokens, limit=limit)
     labels = [token_label(engine.tokenizer, token) for token in tokens] if body.return_token_strs else None
-    return {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens, "token_strs": labels}
+    listed = [_piece(engine, token) for token in tokens] if body.with_pieces else tokens
+    return {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": listed, "token_strs": labels}
+
+
+def _piece(engine: Engine, token: int) -> Json:
+    data = engine.tokenizer.token_bytes(token)
+    try:
+        return {"id": token, "piece": data.decode()}
+    except UnicodeDecodeError:
+        return {"id": token, "piece": tuple(data)}
 
 
 def detokenize(engine: Engine, body: DetokenizeBody) -> Json:
@@ -35,7 +46,8 @@ def detokenize(engine: Engine, body: DetokenizeBody) -> Json:
             raise RequestError(f"tokens must be from 0 to {engine.vocab_size - 1}, not {token!r:.40}.", "tokens")
     # Token by token, because one long call of decode would hold the GIL throughout.
     text = TextStream(engine.tokenizer, (), skip_special_tokens=False)
-    return {"prompt": "".join([text.push(token) for token in body.tokens]) + text.finish()}
+    prompt = "".join([text.push(token) for token in body.tokens]) + text.finish()
+    return {"prompt": prompt, "content": prompt}  # vLLM's name, and llama.cpp's
 
 
 def render_completion(engine: Engine, body: CompletionBody) -> list[Json]:

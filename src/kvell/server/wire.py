@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from pydantic_core import to_json
@@ -9,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from kvell.errors import EngineStoppedError, QueueFullError, RequestError
+from kvell.errors import CacheError, ContextLengthError, EngineStoppedError, QueueFullError, RequestError
 
 Json = dict[str, Any]
 
@@ -30,13 +31,18 @@ class BodyTooLargeError(RequestError):
     """The request was refused before it was parsed."""
 
 
+_OVERFLOW = "context_length_exceeded"  # the code on which OpenAI's clients compact a conversation
+_LENGTHS = re.compile(r"length is (\d+) tokens\. The prompt has (\d+)")
+
 _STATUS_AND_CODE: dict[type[Exception], tuple[int, str | None]] = {  # subclasses first
     UnauthorizedError: (401, "invalid_api_key"),
     ForbiddenError: (403, "forbidden"),
     UnknownModelError: (404, "model_not_found"),
     BodyTooLargeError: (413, "request_too_large"),
+    ContextLengthError: (400, _OVERFLOW),
     RequestError: (400, None),
     QueueFullError: (429, "queue_full"),
+    CacheError: (500, "cache_not_cleared"),
     EngineStoppedError: (503, "engine_stopped"),
 }
 
@@ -82,7 +88,12 @@ def describe_error(error: Exception) -> tuple[int, Json]:
 
 def for_anthropic(status: int, body: Json) -> Json:
     """An error body with the envelope and the type that Anthropic's clients expect."""
-    return {"type": "error", "error": {**body["error"], "type": _ANTHROPIC_TYPES.get(status, body["error"]["type"])}}
+    error = {**body["error"], "type": _ANTHROPIC_TYPES.get(status, body["error"]["type"])}
+    if error["code"] == _OVERFLOW:  # its clients compact on these words, and by the difference between the numbers
+        lengths = _LENGTHS.search(error["message"])
+        excess = f": {lengths[2]} tokens > {lengths[1]} maximum" if lengths else ""
+        error["message"] = f"prompt is too long{excess}. {error['message']}"
+    return {"type": "error", "error": error}
 
 
 async def answer_error(request: Request, error: Exception) -> Response:

@@ -3,14 +3,33 @@
 from __future__ import annotations
 
 import json
+import logging
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from pydantic_core import from_json
 
 from kvell.errors import RequestError
 
 Message = dict[str, Any]
 
+logger = logging.getLogger("kvell")
+
 _TEXT_FIELD_OF_PART = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_MEDIA = {  # by a word of the part's type
+    "image": "image",
+    "screenshot": "image",
+    "audio": "audio",
+    "video": "video",
+    "file": "document",
+    "document": "document",
+    "upload": "document",
+}
+_BOOKKEEPING = re.compile(r"type|id|.*_id|encrypted_.*|signature|fingerprint|caller|agent|.*cache_(control|breakpoint)")
+_ENCODED = re.compile(r"(data:[^,]{0,100},)?[\w+/=-]{256}")  # how base64 begins
+_MOST_WARNINGS = 64
+_warned: set[str] = set()
 
 
 def normalise(messages: Sequence[Mapping[str, Any]], *, keep_developer_role: bool) -> list[Message]:
@@ -18,10 +37,61 @@ def normalise(messages: Sequence[Mapping[str, Any]], *, keep_developer_role: boo
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message.", "messages")
     result = [_message(message, f"messages[{number}]") for number, message in enumerate(messages)]
+    _link_old_calls(result)
     for message in result:
         if message["role"] == "developer" and not keep_developer_role:
             message["role"] = "system"
     return result
+
+
+def part_note(part: Mapping[str, Any]) -> str:
+    """What the model is told of a part that is not text. The same part always gives the same note, for the cache."""
+    kind = str(part.get("type"))
+    if not (medium := next((_MEDIA[word] for word in kind[:100].split("_") if word in _MEDIA), None)):
+        return note(part)
+    warn_once(f"A request has {medium} content, which the model cannot read; a note takes its place in the prompt")
+    inner = part.get("file")
+    name = part.get("title") or (inner if isinstance(inner, Mapping) else part).get("filename")
+    named = f" {name:.200}" if isinstance(name, str) else ""
+    return f"[{medium}{named} omitted: this model reads only text]"
+
+
+def note(entry: Mapping[str, Any]) -> str:
+    """All that a model can read of an entry that templates have no form for, such as a hosted tool's call."""
+    kind, rest = f"{entry.get('type')!s:.100}", _readable(entry)
+    warn_once(f"A request's history has an entry of type {kind!r}, which reaches the prompt as a note")
+    return f"[{kind}: {json.dumps(rest, ensure_ascii=False, default=str)}]" if rest else f"[{kind}]"
+
+
+def warn_once(text: str) -> None:
+    """Agents send their history again with every turn, and a client can make up any number of types."""
+    if text not in _warned and len(_warned) < _MOST_WARNINGS:
+        _warned.add(text)
+        logger.warning("%s. This is logged once.", text)
+
+
+def _readable(value: Any, outermost: bool = True) -> Any:
+    if isinstance(value, Mapping):
+        kept = (
+            (name, inner)
+            for name, inner in value.items()
+            if inner is not None and ((name == "type" and not outermost) or not _BOOKKEEPING.fullmatch(str(name)))
+        )
+        return {str(name): _readable(inner, outermost=False) for name, inner in kept}
+    if isinstance(value, list | tuple):
+        return [_readable(inner, outermost=False) for inner in value]
+    return "(omitted)" if isinstance(value, str) and _ENCODED.match(value) else value
+
+
+def _link_old_calls(messages: list[Message]) -> None:
+    """Rewrites OpenAI's earlier `function_call` and role `function`, which have no ids, as a tool's call and result."""
+    latest = "call_0"
+    for number, message in enumerate(messages):
+        if isinstance(function := message.pop("function_call", None), Mapping) and "tool_calls" not in message:
+            latest = f"call_{number}"
+            message["tool_calls"] = [_tool_call({"id": latest, "type": "function", "function": function}, "")]
+        elif message["role"] == "function":
+            message |= {"role": "tool", "tool_call_id": latest}
 
 
 def _message(given: object, where: str) -> Message:
@@ -33,7 +103,9 @@ def _message(given: object, where: str) -> Message:
         raise _invalid(f"{where}.role", "must be a string such as system, user, assistant or tool")
     if "content" not in given and role != "assistant":
         raise _invalid(f"{where}.content", "is required")
-    message["content"] = _content(message.get("content", ""), f"{where}.content")
+    if "content" not in message:  # an answer that was a refusal, or spoken
+        message["content"] = message.get("refusal") or ([{"type": "audio"}] if "audio" in message else "")
+    message["content"] = _content(message["content"], f"{where}.content")
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise _invalid(f"{where}.tool_calls", "must be a list")
@@ -45,7 +117,7 @@ def _content(content: object, where: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
-        raise _invalid(where, "must be a string or a list of text parts")
+        raise _invalid(where, "must be a string or a list of parts")
     return "\n".join(_part_text(part, f"{where}[{number}]") for number, part in enumerate(content))
 
 
@@ -54,9 +126,9 @@ def _part_text(part: object, where: str) -> str:
         return part
     if not isinstance(part, Mapping):
         raise _invalid(where, 'must be an object such as {"type": "text", "text": "Hello"}')
-    kind = part.get("type") or "text"
-    if not isinstance(kind, str) or kind not in _TEXT_FIELD_OF_PART:
-        raise _invalid(where, f"has type {kind!r:.40}, but only text parts are supported")
+    kind = str(part.get("type") or ("text" if "text" in part else next(iter(part), "text")))  # vLLM lets it be left out
+    if kind not in _TEXT_FIELD_OF_PART:
+        return part_note({**part, "type": kind})
     field = _TEXT_FIELD_OF_PART[kind]
     if not isinstance(text := part.get(field), str):
         raise _invalid(f"{where}.{field}", "must be a string")
@@ -64,6 +136,10 @@ def _part_text(part: object, where: str) -> str:
 
 
 def _tool_call(call: object, where: str) -> dict[str, Any]:
+    if isinstance(call, Mapping) and isinstance(custom := call.get("custom"), Mapping):
+        # As the model wrote it: a custom tool is offered as a function of one argument.
+        function: Any = {"name": custom.get("name"), "arguments": {"input": custom.get("input") or ""}}
+        return {"id": call.get("id"), "type": "function", "function": function}
     if not isinstance(call, Mapping) or not isinstance(function := call.get("function"), Mapping):
         raise _invalid(where, "must be an object with a function")
     return {**call, "function": {**function, "arguments": _arguments(function.get("arguments") or {})}}
@@ -73,8 +149,10 @@ def _arguments(arguments: object) -> object:
     if not isinstance(arguments, str):
         return arguments
     try:
-        return json.loads(arguments)
-    except (ValueError, RecursionError):
+        return from_json(
+            arguments.encode()
+        )  # which refuses half a surrogate pair, and nesting that a template could not write
+    except ValueError:
         return arguments  # a call that max_tokens cut short is still part of the conversation
 
 

@@ -20,9 +20,10 @@ _DELTAS = {
 
 
 class MessageWriter(BlocksWriter):
-    def __init__(self, model: str, turn: Turn) -> None:
-        super().__init__(turn.expected)
+    def __init__(self, model: str, turn: Turn, *, include_reasoning: bool) -> None:
+        super().__init__(turn.expected, include_reasoning)
         self._prompt_tokens = len(turn.prompt)
+        self._limit = "model_context_window_exceeded" if turn.cut_by_context else "max_tokens"
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
 
     def answer(self, usage: Json) -> Json:
@@ -54,10 +55,10 @@ class MessageWriter(BlocksWriter):
 
     def _stop(self) -> Json:
         if self.last.finish_reason == "length":
-            return {"stop_reason": "max_tokens", "stop_sequence": None}
+            return {"stop_reason": self._limit, "stop_sequence": None}
         if self.parser.calls and not self.parser.call_is_open:
             return {"stop_reason": "tool_use", "stop_sequence": None}
-        sequence = self.last.stop_reason
+        sequence = self.last.stop_reason if isinstance(self.last.stop_reason, str) else None  # not a stop token
         return {"stop_reason": "stop_sequence" if sequence else "end_turn", "stop_sequence": sequence}
 
 
