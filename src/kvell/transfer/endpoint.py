@@ -3,7 +3,6 @@
 import itertools
 import threading
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self, TypeAlias
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from kvell.transfer import checks, copies, wire
 from kvell.transfer.checks import Indexes
+from kvell.transfer.interrupts import sheltered
 from kvell.transfer.memory import Region
 from kvell.transfer.options import Options, Settings
 from kvell.transfer.peers import Peers
@@ -80,6 +80,7 @@ class LlmDataDist:
         """The linked peers' cluster ids, each with the name of its link's back end."""
         return state.peers.backends() if (state := self._state) else {}
 
+    @sheltered
     def initialize(self, options: Options | None = None) -> None:
         """Does nothing if the endpoint is initialized already."""
         with self._lifecycle:
@@ -90,6 +91,7 @@ class LlmDataDist:
                 peers.listen(settings.listen)
                 self._state = _State(replace(settings, listen=None), registry, peers)
 
+    @sheltered
     def finalize(self) -> None:
         """Drops all links and caches, and ends all threads. Running transfers fail."""
         with self._lifecycle:
@@ -98,6 +100,7 @@ class LlmDataDist:
                 state.peers.close()
                 state.registry.close()
 
+    @sheltered
     def set_role(self, role: LlmRole, options: Options | None = None) -> None:
         """Needs zero links. `llm.ListenIpInfo` starts or moves the listener, and its absence stops it."""
         with self._lifecycle:
@@ -110,10 +113,12 @@ class LlmDataDist:
             state.peers.listen(settings.listen)
             self._role = role
 
+    @sheltered
     def link_llm_clusters(self, clusters: Iterable[ClusterInfo], timeout: int = 1000) -> list[Status]:
         """Links in parallel, and returns a status per cluster. Raises only if the call itself is wrong."""
         return self._running().peers.link(clusters, timeout)
 
+    @sheltered
     def unlink_llm_clusters(
         self, clusters: Iterable[ClusterInfo], timeout: int = 1000, force_flag: bool = False
     ) -> list[Status]:
@@ -145,7 +150,8 @@ class LlmDataDist:
         ext: KvCacheExtParam | None = None,
     ) -> None:
         """The first `size` bytes of the peer's row go to row `batch_index`. -1 means whole rows of equal size."""
-        with self._pinned("dst", dst) as region:
+        with (claim := threading.Lock()):
+            region = self._pin("dst", dst, claim)
             whole = checks.integer("size", size, -1) == -1
             prefix = None if whole else checks.integer("size", size, 1, region.layout.stride)
             rows, fit = _row("batch_index", batch_index), Fit.EQUAL if whole else Fit.PREFIX
@@ -163,7 +169,8 @@ class LlmDataDist:
 
         With no `src_blocks`, the peer's row `src_index.batch_index` is cut into pieces that fill `dst_blocks`.
         """
-        with self._pinned("dst", dst) as region:
+        with (claim := threading.Lock()):
+            region = self._pin("dst", dst, claim)
             theirs, ours = checks.blocks("src_blocks", src_blocks), checks.blocks("dst_blocks", dst_blocks)
             if len(ours) and not len(theirs):
                 self._transfer(region, ours, src_index, _row_of(src_index), ext, push=False, fit=Fit.CUT)
@@ -180,7 +187,8 @@ class LlmDataDist:
         ext: KvCacheExtParam | None = None,
     ) -> None:
         """Row `src_batch_index` goes to the peer's row. `size` must be -1."""
-        with self._pinned("src", src) as region:
+        with (claim := threading.Lock()):
+            region = self._pin("src", src, claim)
             if checks.integer("size", size, -1) != -1:
                 raise invalid("a push moves whole rows, so size must be -1")
             rows = _row("src_batch_index", src_batch_index)
@@ -195,7 +203,8 @@ class LlmDataDist:
         ext: KvCacheExtParam | None = None,
     ) -> None:
         """Row `src_blocks[i]` goes to the peer's row `dst_blocks[i]`."""
-        with self._pinned("src", src) as region:
+        with (claim := threading.Lock()):
+            region = self._pin("src", src, claim)
             ours, theirs = checks.blocks("src_blocks", src_blocks), checks.blocks("dst_blocks", dst_blocks)
             _check_block_call(dst_index, ours, theirs)
             self._transfer(region, ours, dst_index, theirs, ext, push=True)
@@ -210,12 +219,14 @@ class LlmDataDist:
         size: int = -1,
     ) -> None:
         """Copies `size` bytes at `offset` of one local row to the same place in another. -1 means to the row's end."""
-        with self._pinned("src", src) as source, self._pinned("dst", dst) as target:
+        with (claim := threading.Lock()):
+            source, target = self._pin("src", src, claim), self._pin("dst", dst, claim)
             copies.copy_row(source, target, src_batch_index, dst_batch_index, offset, size)
 
     def copy_kv_blocks(self, src: Cache, dst: Cache, src_blocks: Blocks, dst_blocks_list: Iterable[Blocks]) -> None:
         """Local row `src_blocks[i]` goes to row `d[i]` for every list `d`."""
-        with self._pinned("src", src) as source, self._pinned("dst", dst) as target:
+        with (claim := threading.Lock()):
+            source, target = self._pin("src", src, claim), self._pin("dst", dst, claim)
             copies.copy_blocks(source, target, src_blocks, dst_blocks_list)
 
     def _running(self) -> _State:
@@ -223,13 +234,13 @@ class LlmDataDist:
             return state
         raise TransferError(Status.FAILED, "the endpoint is not initialized; call initialize first")
 
-    def _pinned(self, name: str, cache: Cache) -> AbstractContextManager[Region]:
-        return self._running().registry.pinned(_cache_id(checks.instance(name, cache, Cache).cache_id))
+    def _pin(self, name: str, cache: Cache, claim: "threading.Lock") -> Region:
+        return self._running().registry.pin(checks.instance(name, cache, Cache), claim)
 
+    @sheltered
     def _release(self, cache: int | Cache, allocated: bool) -> None:
         state = self._running()
-        cache_id = _cache_id(cache.cache_id if isinstance(cache, Cache) else cache)
-        state.registry.release(cache_id, allocated, patience=state.settings.timeout)
+        state.registry.release(cache, allocated, patience=state.settings.timeout)
 
     def _transfer(
         self,

@@ -5,7 +5,7 @@ import struct
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from kvell.transfer import wire
 from kvell.transfer.handshake import Connection
@@ -30,25 +30,34 @@ class Link:
         self._outgoing, self._incoming = connection.outgoing, connection.incoming
         self._registry = registry
         self._forget = forget
-        self._calling = threading.Lock()  # held while we use the outgoing channel
+        self._calling = threading.RLock()  # held while we use the outgoing channel
         self._serving = threading.Lock()  # held while the peer's transfer runs
         self._dead = False
+        self._mid_call = False  # still true afterwards if an interrupt kept a call from cutting the link
         self.thread = threading.Thread(target=self._serve, args=[server], name="kvell-transfer-link", daemon=True)
 
     def transfer(self, request: Request, spans_of: Callable[[int], Spans], deadline: float) -> None:
         """`spans_of` gives our side for the number of bytes per tensor that the owner agrees to."""
-        with _holding(self._calling, deadline) as held:
-            if not held:
+        try:
+            if not self._calling.acquire(timeout=wire.until(deadline)):
                 raise TransferError(Status.LINK_BUSY, f"other calls kept the link to cluster {self.peer_id} busy")
-            if self._dead:
+            if self._dead or self._mid_call:
+                self.cut()
                 raise TransferError(Status.NOT_YET_LINK, f"the link to cluster {self.peer_id} has ended; link again")
             try:
+                self._mid_call = True
                 refusal = self._call(request, spans_of, deadline)
+                self._mid_call = False
             except BaseException as error:
                 self.cut()
                 if isinstance(error, Exception):
                     raise self._failure(error) from error
                 raise
+        finally:
+            try:  # noqa: SIM105 (an interrupt could strike in `suppress`, before the release)
+                self._calling.release()
+            except RuntimeError:  # only the lock knows whether we got it
+                pass
         if refusal:
             raise refusal
 
@@ -57,7 +66,7 @@ class Link:
             if not force and not (calling and serving):
                 raise TransferError(Status.UNLINK_FAILED, "a transfer is still running; wait, or force the unlink")
             try:
-                if not force and not self._dead:
+                if not (force or self._dead or self._mid_call):
                     self._outgoing.send(Kind.UNLINK, b"", deadline)
                     self._outgoing.receive(Kind.DONE, deadline)
             except (ConnectionResetError, BrokenPipeError):
@@ -135,11 +144,11 @@ class Link:
             raise WireError(f"expected a request, but got a frame of kind {kind}")
         request = Request.decode(body)
         deadline = wire.after(request.timeout_ms / 1000)
-        with self._serving, ExitStack() as pin:
+        with self._serving, (claim := threading.Lock()):
             if self._dead:
                 return False
             try:
-                spans = request.locate(pin.enter_context(self._registry.pinned(request.cache_id, self.cut)))
+                spans = request.locate(self._registry.pin(request.cache_id, claim, self.cut))
             except TransferError as refusal:
                 self._incoming.refuse(refusal, deadline)
             else:
@@ -161,7 +170,7 @@ class Link:
 
 
 @contextmanager
-def _holding(lock: threading.Lock, deadline: float) -> Iterator[bool]:
+def _holding(lock: "threading.Lock | threading.RLock", deadline: float) -> Iterator[bool]:
     held = lock.acquire(timeout=wire.until(deadline))
     try:
         yield held

@@ -1,14 +1,14 @@
 """Callers' tensors seen as flat bytes, and the stretches of them that a call moves."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from kvell.transfer.checks import Indexes
+from kvell.transfer.checks import Indexes, items
 from kvell.transfer.layout import Layout
 from kvell.transfer.status import Status, TransferError, invalid
 
@@ -25,6 +25,11 @@ class Region:
             if len(flat) != layout.tensor_bytes:
                 raise invalid(f"tensor {index} has {len(flat)} bytes, but its description needs {layout.tensor_bytes}")
         self.writable = all(flat.flags.writeable for flat in self.flats if isinstance(flat, np.ndarray))
+
+    def differs_from(self, tensors: Iterable[Any]) -> bool:
+        """Whether some are given, and they are not this memory."""
+        given = [_address(_flat("each tensor", tensor)) for tensor in items("the cache's tensors", tensors)]
+        return bool(given) and given != [_address(flat) for flat in self.flats]
 
     def check_writable(self) -> None:
         if not self.writable:
@@ -139,6 +144,10 @@ def _flat(name: str, given: Any) -> Any:
         return array.reshape(-1).view(np.uint8)
     except (TypeError, ValueError, RuntimeError) as error:
         raise invalid(f"{name} must be an array, a torch tensor or a buffer ({error})") from None
+
+
+def _address(flat: Any) -> int:
+    return int(flat.ctypes.data if isinstance(flat, np.ndarray) else flat.data_ptr())
 
 
 def _on_host(tensor: Any) -> bool:

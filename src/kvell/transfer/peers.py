@@ -35,7 +35,8 @@ class Peers:
         self._settings = settings
         self._registry = registry
         self.listener: Listener | None = None
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._links: dict[int, Link] = {}
         self._dialing: dict[int, list[Channel]] = {}
         self._started: list[Link] = []  # includes ended links whose threads still run
@@ -52,7 +53,7 @@ class Peers:
             old.close()
 
     def backends(self) -> dict[int, str]:
-        with self._changed:
+        with self._lock:
             return {peer_id: link.backend.name for peer_id, link in self._links.items()}
 
     def find(self, peer_id: int) -> Link:
@@ -73,7 +74,7 @@ class Peers:
         return _in_parallel("unlink from", jobs)
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closed = True
             self._changed.notify_all()
             for channels in self._dialing.values():
@@ -98,7 +99,7 @@ class Peers:
         return _Route(peer_id, remote, local)
 
     def _link(self, route: _Route, deadline: float) -> None:
-        with self._changed:
+        with self._lock:
             if route.peer_id in self._links:
                 raise TransferError(Status.ALREADY_LINK, "the link exists")
             if route.peer_id in self._dialing:
@@ -109,7 +110,7 @@ class Peers:
         except (OSError, TransferError, RuntimeError) as error:
             if not isinstance(error, TransferError) or error.status != Status.PROCESSING_LINK:
                 raise TransferError(Status.LINK_FAILED, getattr(error, "message", str(error))) from error
-            with self._changed:  # the peer is linking to us at this moment, and its link serves as well
+            with self._lock:  # the peer is linking to us at this moment, and its link serves as well
                 self._changed.wait_for(lambda: route.peer_id in self._links or self._closed, wire.until(deadline))
                 if route.peer_id not in self._links:
                     raise
@@ -118,7 +119,7 @@ class Peers:
         channels = self._dialing[route.peer_id]
 
         def connect() -> Channel:
-            with self._changed:
+            with self._lock:
                 self._check_open()
                 channel = Channel(socket.socket(wire.family(route.remote)))
                 channels.append(channel)
@@ -132,14 +133,14 @@ class Peers:
                 channel.close()
             raise
         finally:
-            with self._changed:
+            with self._lock:
                 del self._dialing[route.peer_id]
                 self._changed.notify_all()
 
     def _admit(self, connection: Connection, deadline: float) -> None:
         """When two endpoints dial each other, the call of the lower id wins on both."""
         peer_id = connection.peer_id
-        with self._changed:
+        with self._lock:
             if peer_id < self._cluster_id:
                 self._changed.wait_for(lambda: peer_id not in self._dialing or self._closed, wire.until(deadline))
             if peer_id in self._dialing:
@@ -147,7 +148,7 @@ class Peers:
             self._install(connection, True)
 
     def _install(self, connection: Connection, server: bool) -> None:
-        with self._changed:
+        with self._lock:
             self._check_open()
             if stale := self._links.get(connection.peer_id):  # the peer has restarted, or has forced an unlink
                 stale.cut()
@@ -160,7 +161,7 @@ class Peers:
             self._changed.notify_all()
 
     def _unlink(self, peer_id: int, force: bool, deadline: float) -> None:
-        with self._changed:
+        with self._lock:
             link = self._links.get(peer_id)
             if link is None and peer_id in self._dialing:
                 raise TransferError(Status.PROCESSING_LINK, "another call is making the link")
@@ -168,7 +169,7 @@ class Peers:
             link.unlink(force, deadline)
 
     def _forget(self, link: Link) -> None:
-        with self._changed:
+        with self._lock:
             if self._links.get(link.peer_id) is link:
                 del self._links[link.peer_id]
 
