@@ -131,3 +131,20 @@ def test_a_malformed_message_is_named(as_seen, messages, param):
     with pytest.raises(RequestError) as caught:
         as_seen(*messages)
     assert caught.value.param == param
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (
+            "{% for a in range(9999) %}{% for b in range(9999) %}{{ messages[0].none }}{% endfor %}{% endfor %}",
+            "0.05 s",
+        ),
+        ("{% for a in range(9999) %}{{ 'x' * 99999 }}{% endfor %}", "more than 67108864 characters"),
+    ],
+)
+def test_rendering_has_limits(tmp_path, monkeypatch, source, words):
+    monkeypatch.setattr("kvell.text.jinja.MAX_SECONDS", 0.05 if "0.05" in words else 60)
+    (tmp_path / "chat_template.jinja").write_text(source)
+    with pytest.raises(RequestError, match=words):
+        ChatTemplate(tmp_path).render([{"role": "user", "content": "Hi"}])

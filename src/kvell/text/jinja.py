@@ -3,22 +3,70 @@
 from __future__ import annotations
 
 import json
+import time
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from datetime import datetime
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from kvell.effort import checkpoint
+
+MAX_SECONDS = 10  # of processor time, for one prompt
+MAX_CHARACTERS = 2**26
+_STEPS_PER_CHECK = 256
+
+_step: ContextVar[Callable[[], None]] = ContextVar("step", default=lambda: None)
+
+
+def render(template: Template, variables: Mapping[str, Any]) -> str:
+    """Within limits, since many templates take quadratic time in the number of messages."""
+    deadline, steps, characters, pieces = time.thread_time() + MAX_SECONDS, 0, 0, []
+
+    def step() -> None:
+        nonlocal steps
+        steps += 1
+        if not steps % _STEPS_PER_CHECK:
+            checkpoint()
+            if time.thread_time() > deadline:
+                raise TemplateError(f"it took more than {MAX_SECONDS} s. Send fewer messages.")
+
+    token = _step.set(step)
+    try:
+        for piece in template.generate(variables):
+            pieces.append(piece)
+            if (characters := characters + len(piece)) > MAX_CHARACTERS:
+                raise TemplateError(f"it wrote more than {MAX_CHARACTERS} characters.")
+    finally:
+        _step.reset(token)
+    return "".join(pieces)
+
 
 def compile_template(source: str) -> Template:
     """A template comes with the model and is not trusted, so it runs in a sandbox."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
     environment.filters["tojson"] = _to_json
     return environment.from_string(source, globals={"raise_exception": _raise, "strftime_now": _format_now})
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Counts a step for each look-up and call, of which every loop over messages is made."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        _step.get()()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        _step.get()()
+        return super().getitem(obj, argument)
+
+    def is_safe_callable(self, obj: Any) -> bool:
+        _step.get()()
+        return super().is_safe_callable(obj)
 
 
 class _GenerationTag(Extension):

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvell.errors import ModelError, RequestError
+from kvell.errors import KvellError, ModelError, RequestError
 from kvell.text.files import named_tokens, read_settings, read_text
 from kvell.text.messages import normalise
 
@@ -63,21 +63,20 @@ class ChatTemplate:
             "tools": tools or None,
             "add_generation_prompt": add_generation_prompt and not continue_final_message,
         }
+        from kvell.text import jinja  # here, to keep Jinja out of start-up
+
         try:
-            text = self._template(source).render(variables)
+            if source not in self._compiled:
+                self._compiled[source] = jinja.compile_template(source)
+            text = jinja.render(self._compiled[source], variables)
+        except (OSError, MemoryError, KvellError):  # not the template's answer, and it may pass
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
             reason = " ".join(str(error).split()) or type(error).__name__
             raise RequestError(f"The model's chat template failed: {reason:.500}", "messages") from None
         if not text:
             raise RequestError("The model's chat template gave an empty prompt for these messages.", "messages")
         return _cut_at_mark(text) if continue_final_message else text
-
-    def _template(self, source: str) -> Template:
-        if source not in self._compiled:
-            from kvell.text.jinja import compile_template  # here, to keep Jinja out of start-up
-
-            self._compiled[source] = compile_template(source)
-        return self._compiled[source]
 
 
 def _sources_in_files(folder: Path) -> dict[str, str]:
