@@ -1,7 +1,10 @@
+import re
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvell.text import TextStream
+from kvell.text.stream import Reasoning
 
 quick = settings(max_examples=300, deadline=None, derandomize=True, database=None)
 ALPHABET = "at he🦊"
@@ -72,3 +75,18 @@ def test_a_prompt_may_end_inside_a_character(byte_level):
     *start, last = byte_level.encode("a🦊")
     assert TextStream(byte_level, start).push(last) == "🦊"
     assert pushed(TextStream(byte_level, start), byte_level.encode("b")) == ["b"]
+
+
+@quick
+@given(
+    before=st.sampled_from(["", "\n", "<t>", " <t>", "<", "<t"]),
+    pieces=st.lists(st.sampled_from(["a", "t", " ", "\n", "</", "</t>", "<t>", "he"]), max_size=12),
+    stop=st.sampled_from(["a", "\n", "t>", "<", "he a"]),
+    begun=st.booleans(),
+)
+def test_stop_strings_count_only_after_the_reasoning_and_its_space(byte_level, before, pieces, stop, begun):
+    text = before + "".join(pieces)
+    thought = re.match(r"(?s).*?(</t>\s*|\Z)" if begun else r"(?s)\s{0,8}<t>.*?(</t>\s*|\Z)|\s*(<t?)?\Z|", text)[0]
+    stream = TextStream(byte_level, [1], stop=[stop], reasoning=Reasoning("<t>", "</t>", begun))
+    got = "".join(pushed(stream, byte_level.encode(text))) + stream.finish()
+    assert got == thought + text[len(thought) :].partition(stop)[0]

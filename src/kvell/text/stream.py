@@ -5,14 +5,24 @@ from __future__ import annotations
 from bisect import bisect_left
 from codecs import utf_8_decode
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from kvell.text.tokenizer import Tokenizer
 
 _CONTINUATION_BYTES = range(0x80, 0xC0)
+_MOST_SPACE = 8  # characters before a reasoning block
+
+
+class Reasoning(NamedTuple):
+    """A block with which the text may open, and in which stop strings do not count."""
+
+    opener: str
+    closer: str
+    begun: bool  # by the prompt
 
 
 class TextStream:
-    """The text of one choice. The work per token does not grow with the output."""
+    """The text of one choice. The work per token does not grow with the output. A shallow copy goes on by itself."""
 
     def __init__(
         self,
@@ -22,6 +32,7 @@ class TextStream:
         stop: Iterable[str] = (),
         include_stop: bool = False,
         skip_special_tokens: bool = True,
+        reasoning: Reasoning | None = None,
     ) -> None:
         self.stopped_by: str | None = None
         self._token_bytes = tokenizer.token_bytes
@@ -29,6 +40,9 @@ class TextStream:
         self._stops = sorted(filter(None, stop))
         self._initials = frozenset(string[0] for string in self._stops)
         self._include_stop = include_stop
+        self._reasoning = reasoning if self._stops else None  # None once the answer has begun
+        self._closed = False  # whether the reasoning has
+        self._unsure = ""  # what may be the start of the marker that is due
         self._held = ""  # the longest end of the text that begins a stop string
         self._partial = b""  # an unfinished character
         self._started = False
@@ -48,15 +62,38 @@ class TextStream:
         data = self._partial + data
         text, used = utf_8_decode(data, "replace", False)
         self._partial = data[used:]
+        thought, text = self._split(self._reasoning, text) if self._reasoning else ("", text)
         if not self._held and self._initials.isdisjoint(text):
-            return text
-        return self._release(text, may_stop)
+            return thought + text
+        return thought + self._release(text, may_stop)
 
     def finish(self) -> str:
         """What was held back. A character that was cut short comes out as U+FFFD."""
-        rest = self._held + self._partial.decode(errors="replace")
-        self._held, self._partial = "", b""
+        rest = self._unsure + self._held + self._partial.decode(errors="replace")
+        self._unsure, self._held, self._partial = "", "", b""
         return rest
+
+    def _split(self, reasoning: Reasoning, new: str) -> tuple[str, str]:
+        """Into what belongs to the reasoning, with the space after it, and what belongs to the answer."""
+        text, self._unsure, thought = self._unsure + new, "", ""
+        if not reasoning.begun:
+            if len(text) <= _MOST_SPACE + len(reasoning.opener) and reasoning.opener[:-1].startswith(text.lstrip()):
+                self._unsure = text
+                return "", ""
+            if not text.lstrip().startswith(reasoning.opener):
+                self._reasoning = None
+                return "", text
+            self._reasoning = reasoning._replace(begun=True)
+        if not self._closed:
+            before, closer, after = text.partition(reasoning.closer)
+            if not closer:
+                safe = next(at for at in range(len(text) + 1) if reasoning.closer.startswith(text[at:]))
+                self._unsure = text[safe:]
+                return text[:safe], ""
+            self._closed, thought, text = True, before + closer, after
+        if answer := text.lstrip():
+            self._reasoning = None
+        return thought + text[: len(text) - len(answer)], answer
 
     def _last_bytes(self, prompt_ids: Sequence[int]) -> bytes:
         """Enough of the prompt's end to hold an unfinished character."""
