@@ -27,10 +27,11 @@ def free_port() -> int:
 class Server:
     """A server process. In its command, {port} is a free port and {dir} a folder that outlives restarts."""
 
-    def __init__(self, command: str) -> None:
+    def __init__(self, command: str, key: str | None = None) -> None:
         if "{port}" not in command:
             raise SystemExit(f"put {{port}} where this command takes its port: {command}")
         self.port = free_port()
+        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         self._scratch = tempfile.TemporaryDirectory()
         self._log, state = Path(self._scratch.name, "log"), Path(self._scratch.name, "state")
         state.mkdir()
@@ -109,7 +110,7 @@ class Server:
     @contextmanager
     def _open(self, path: str, body: bytes | None = None) -> Iterator[http.client.HTTPResponse]:
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)) as connection:
-            connection.request("POST" if body else "GET", path, body, {"Content-Type": "application/json"})
+            connection.request("POST" if body else "GET", path, body, self._headers)
             with connection.getresponse() as response:
                 if response.status != 200:
                     raise RuntimeError(f"{path} answered {response.status}: {response.read(300)!r}")

@@ -17,6 +17,7 @@ CASES = [
     ({"json": {"type": "array", "items": ITEM, "minItems": 4, "maxItems": 4}}, lambda text: len(json.loads(text)) == 4),
     ({"json": json.dumps(ITEM)}, lambda text: json.loads(text)["size"] in ("small", "large")),
     ({"regex": r"(ab[cd]é){9}\d"}, lambda text: re.fullmatch(r"(ab[cd]é){9}\d", text)),
+    ({"regex": "[ -~]{60}"}, lambda text: len(text) == 60),  # so loose that a draft model is often right
     ({"choice": ['say "yes"', "nø\n", "a\\b"]}, lambda text: text in ('say "yes"', "nø\n", "a\\b")),
     ({"json": {"const": "a<|im_end|>b"}}, lambda text: json.loads(text) == "a<|im_end|>b"),
     ({"choice": ["<|im_start|>x"]}, lambda text: text == "<|im_start|>x"),

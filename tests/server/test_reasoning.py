@@ -61,3 +61,11 @@ def test_reasoning_has_both_of_vllms_names_and_can_be_left_out(client):
     response = client.responses.create(model="tiny", input=STORY, temperature=0, max_output_tokens=5, **without)
     assert [item.type for item in response.output] == ["message"]
     assert response.usage.output_tokens_details.reasoning_tokens
+
+
+def test_stop_strings_apply_to_the_answer_alone(client):
+    request = {"model": "tiny", "messages": STORY, "temperature": 2, "seed": 1, "logit_bias": {END_THINK: 7}}
+    _, reasoning, _, _ = gist(client.chat.completions.create(**request, extra_body={"guided_choice": ["y"]}).choices[0])
+    stop = next(letter for letter in reasoning if letter.isascii() and letter.isalpha())
+    request |= {"stop": [stop], "extra_body": {"guided_choice": [f"12{stop}3"]}}
+    assert gist(client.chat.completions.create(**request).choices[0]) == ("stop", reasoning, "12", [])

@@ -6,49 +6,42 @@ import re
 from dataclasses import replace
 from functools import cache
 
-import numpy as np
 import pytest
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken
 
-from kvell.sampling.grammar import Grammars
 from kvell.server.constraints import Constraint
 from kvell.server.grammar import arguments_schema, reply_grammar
 from kvell.server.tools import Tool, Toolbox
 from kvell.text.calls import GLM, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS
 from kvell.text.reply import Expected, ReplyParser
+from tests.support.constraints import END, Walker, byte_tokenizer
 
 FORMATS = [HERMES, LLAMA, GRANITE, MISTRAL, MISTRAL_ARGS, GLM]
 MARKERS = sorted({"<think>", "</think>", *(marker for form in FORMATS for marker in form.markers)})
 PARAMETERS = {"properties": {"a": {"$ref": "#/$defs/a"}}, "required": ["a"], "$defs": {"a": {"enum": [1, "}"]}}}
 FUNCTIONS = {name: Tool({"name": name, "parameters": PARAMETERS}) for name in ("get", "get_all")}
-END = 0
 
 each_kind_of_marker = pytest.mark.parametrize("kind", ["text", "added", "special"])
 
 
 @cache
 def vocabulary(kind):
-    pieces = ["<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(pieces[:1])
+    tokenizer = byte_tokenizer()
     markers = [] if kind == "text" else MARKERS
     tokenizer.add_tokens([AddedToken(marker, special=kind == "special") for marker in markers])
-    grammars = Grammars(tokenizer.to_str, tokenizer.get_vocab_size(), {END})
-    return tokenizer, grammars, {marker: tokenizer.token_to_id(marker) for marker in markers}
+    return tokenizer, Walker(tokenizer), {marker: tokenizer.token_to_id(marker) for marker in markers}
 
 
 def walk(kind, expected, answer=None, *, begin="", spelled=False, seed=0):
     """The parts of a reply that starts with `begin` and goes on at random."""
-    tokenizer, grammars, added = vocabulary(kind)
+    tokenizer, walker, added = vocabulary(kind)
     box = Toolbox(FUNCTIONS, FUNCTIONS if expected.calls else {}, expected.forced)
-    guide = grammars.guide(json.dumps({"grammar": reply_grammar(expected, box, answer, added)}))
+    allowed = walker.start({"grammar": reply_grammar(expected, box, answer, added)})
     rng, given, tokens = random.Random(seed), (vocabulary("text")[0] if spelled else tokenizer).encode(begin).ids, []
     while END not in tokens:
-        allowed = np.flatnonzero(np.unpackbits(guide.masks([])[0].view(np.uint8), bitorder="little")).tolist()
         tokens.append(given.pop(0) if given else END if END in allowed and rng.random() < 0.5 else rng.choice(allowed))
         assert tokens[-1] in allowed, tokenizer.decode(tokens, False)
-        guide.advance(tokens[-1])
+        allowed = walker.take(tokens[-1])
     return ReplyParser(expected).push(tokenizer.decode(tokens[:-1], False), last=True)
 
 

@@ -30,6 +30,15 @@ class Chain:
         pages: list[int] = self.page_table[: self.held].tolist()
         return pages
 
+    def share(self, other: Chain) -> None:
+        """Reads an equal chain's tokens and keys in place of its own. Each must `own` them before it adds a token."""
+        other.tokens.flags.writeable = False
+        self.tokens, self._keys = other.tokens, other._keys
+
+    def own(self) -> None:
+        if not self.tokens.flags.writeable:
+            self.tokens, self._keys = self.tokens.copy(), self._keys.copy()
+
     def key(self, depth: int) -> Key:
         """The key of a page whose tokens are all known."""
         for earlier in range(len(self._keys) - 1, depth + 1):

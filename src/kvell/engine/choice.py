@@ -9,9 +9,9 @@ from kvell.backends.step import NO_TOKEN, PAGE_TOKENS, Prediction, Sampling
 from kvell.cache.keys import Key
 from kvell.engine.outputs import Completion, FinishReason, TokenLogprob, Usage
 from kvell.errors import KvellError
-from kvell.sampling.grammar import Guide
+from kvell.sampling.grammar import Compiled
 from kvell.sampling.params import SamplingParams
-from kvell.scheduler.request import Terms
+from kvell.scheduler.request import Request, Terms
 from kvell.speculative.drafter import Draftable
 from kvell.text import TextStream
 
@@ -21,33 +21,34 @@ Listener = Callable[[list[Completion] | KvellError], None]
 
 @dataclass(eq=False)
 class Job:
-    """The choices that were submitted together."""
+    """The choices that are submitted together."""
 
-    listener: Listener
     params: SamplingParams
     terms: Terms
     stop_tokens: frozenset[int]
+    constraint: Compiled | None
     arrived_at: float
+    max_waiting: int | None  # of its tenant's choices, with these
     choices: list[Choice] = field(default_factory=list)
+    listener: Listener = field(init=False)  # from when it is submitted
 
 
 class Choice(Draftable):
     def __init__(
         self,
         job: Job,
-        prompt: Sequence[int],
+        prompt: Sequence[int] | Request,
         max_tokens: int,
         root: Key,
         sampling: Sampling,
         text: TextStream,
-        guide: Guide | None,
     ) -> None:
-        super().__init__(prompt, len(prompt) + max_tokens, root, PAGE_TOKENS, job.terms, sampling.prompt_logprobs >= 0)
+        length = prompt.prompt_tokens if isinstance(prompt, Request) else len(prompt)
+        super().__init__(prompt, length + max_tokens, root, PAGE_TOKENS, job.terms, sampling.prompt_logprobs >= 0)
         self.job, self.index, self.sampling = job, len(job.choices), sampling
         self.group: int = job.choices[0].group if job.choices else self.group
         self.first_token_at: float | None = None
         self.last_token_at = 0.0
-        self.guide = guide
         self.started = False
         self.failed = False  # the logits were not finite
         self._max_tokens, self._text = max_tokens, text
@@ -88,8 +89,6 @@ class Choice(Draftable):
                 piece.text += self._text.push(token, may_stop=False)
             self._finish(piece, "stop", token if token in params.stop_token_ids else None)
             return
-        if self.guide:
-            self.guide.advance(token)
         piece.text += self._text.push(token, may_stop=self.generated >= params.min_tokens)
         if self._text.stopped_by is not None:
             self._finish(piece, "stop", self._text.stopped_by)

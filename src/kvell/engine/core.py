@@ -6,7 +6,8 @@ import json
 import logging
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from kvell.cache.events.journal import Journal
 from kvell.cache.keys import Key, root_key, space_of
 from kvell.cache.prefix import PrefixCache
 from kvell.cache.tier import Source
+from kvell.effort import checkpoint
 from kvell.engine.choice import Choice, Job, Listener
 from kvell.engine.devices import on_gpu, open_backend, release_device, settle_device
 from kvell.engine.drafting import find_draft_model, make_drafter, open_draft_backend
@@ -27,13 +29,14 @@ from kvell.engine.stats import Stats
 from kvell.engine.tiers import borrower, lower_tiers, tier_stats
 from kvell.errors import ContextLengthError, EngineStoppedError, OptionError, RequestError
 from kvell.models import find_model, load_model
-from kvell.sampling.grammar import Grammars, Guide
+from kvell.sampling.grammar import Compiled, Grammars
 from kvell.sampling.params import SamplingParams
 from kvell.sampling.resolve import for_choice, resolve
 from kvell.scheduler.core import Scheduler
 from kvell.scheduler.request import Terms
 from kvell.speculative.speculator import Speculator
 from kvell.text import ChatTemplate, TextStream, Tokenizer
+from kvell.text.stream import Reasoning
 
 logger = logging.getLogger("kvell")
 
@@ -47,6 +50,7 @@ class Caller(NamedTuple):
 
     tenant: str | None = None
     hands_over: bool = False  # another server will carry on from its prompt
+    reasoning: Reasoning | None = None
 
 
 LOCAL = Caller()
@@ -102,7 +106,7 @@ class Engine:
         self.stats = Stats(PAGE_TOKENS, len(pages), partial(tier_stats, self._cache, page_bytes))
         drafter = make_drafter(options, draft_model, draft_backend, backend, self._scheduler)
         speculator = Speculator(drafter, self._scheduler, self.vocab_size) if drafter else None
-        self._loop = StepLoop(backend, pages, self._scheduler, speculator, self.stats)
+        self._loop = StepLoop(backend, pages, self._scheduler, speculator, self._grammars, self.stats)
 
     @property
     def healthy(self) -> bool:
@@ -128,6 +132,7 @@ class Engine:
         return {"max_model_len": self.max_model_len, **settings, **self._facts}
 
     def encode(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
+        checkpoint()
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode(prompt, add_special_tokens, limit=self.max_model_len)
         elif hasattr(prompt, "tolist"):
@@ -143,40 +148,47 @@ class Engine:
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> list[int]:
         return self.encode(self.chat_template.render(messages, **template_options), add_special_tokens=False)
 
-    def check_constraint(self, params: SamplingParams) -> Guide | None:
-        """Compiles `structured_outputs`. Calling this first, off the event loop, keeps `submit` quick."""
-        return self._grammars.guide(json.dumps(params.structured_outputs)) if params.structured_outputs else None
+    def check_constraint(self, params: SamplingParams) -> Compiled | None:
+        """Compiles `structured_outputs`, which can take seconds."""
+        return self._grammars.compile(json.dumps(params.structured_outputs)) if params.structured_outputs else None
 
-    def submit(
-        self,
-        prompts: Sequence[Sequence[int]],
-        params: SamplingParams,
-        listener: Listener,
-        bounded: bool = True,
-        caller: Caller = LOCAL,
+    def prepare(
+        self, prompts: Sequence[Sequence[int]], params: SamplingParams, caller: Caller = LOCAL, bounded: bool = False
     ) -> Job:
-        """Queues `params.n` choices for each encoded prompt, all or none. Only `bounded` jobs mind max_waiting."""
+        """`params.n` choices for each encoded prompt. It can take seconds. Only `bounded` jobs mind max_waiting."""
         limit = self.options.max_waiting if bounded else None
         if limit and len(prompts) * params.n > limit:
             message = f"Prompts times n is {len(prompts) * params.n}; this server's limit (--max-waiting) is {limit}."
             raise RequestError(message, "prompt" if len(prompts) > 1 else "n")
         lengths = [self._output_limit(len(prompt), params) for prompt in prompts]
         shared = resolve(params, self._model.sampling_defaults, self._eos_tokens, self.vocab_size)
-        job = Job(listener, params, self._terms(params, caller), frozenset(shared.stop_tokens), time.monotonic())
+        terms, constraint = self._terms(params, caller), self.check_constraint(params)
+        job = Job(params, terms, frozenset(shared.stop_tokens), constraint, time.monotonic(), limit)
         root = self.root_key(caller.tenant, params.cache_salt)
         for prompt, max_tokens in zip(prompts, lengths, strict=True):
+            checkpoint()
+            text = TextStream(
+                self.tokenizer,
+                prompt,
+                stop=params.stop,
+                include_stop=params.include_stop_str_in_output,
+                skip_special_tokens=params.skip_special_tokens,
+                reasoning=caller.reasoning,
+            )
             for number in range(params.n):
-                text = TextStream(
-                    self.tokenizer,
-                    prompt,
-                    stop=params.stop,
-                    include_stop=params.include_stop_str_in_output,
-                    skip_special_tokens=params.skip_special_tokens,
-                )
                 sampling = for_choice(shared, len(prompt), params.seed, number)
-                job.choices.append(Choice(job, prompt, max_tokens, root, sampling, text, self.check_constraint(params)))
-        self._loop.submit(job, limit)
+                opening = job.choices[-1] if number else prompt
+                job.choices.append(Choice(job, opening, max_tokens, root, sampling, copy(text)))
         return job
+
+    def submit(self, job: Job, listener: Listener) -> None:
+        """Queues all of a job's choices, or none. It never blocks."""
+        job.listener = listener
+        self._loop.submit(job)
+
+    def read_ahead(self, job: Job, make_prompt: Callable[[], list[int]]) -> None:
+        """Once idle, computes the pages of a prompt that is expected to follow a job which has ended."""
+        self._loop.read_ahead(job, make_prompt)
 
     def cancel(self, job: Job) -> None:
         self._loop.cancel(job)
@@ -209,6 +221,7 @@ class Engine:
 
     def close(self) -> None:
         self._loop.close()
+        self._grammars.close()
         release_device(self.options)
         if self._borrower:
             self._borrower.close()

@@ -15,6 +15,7 @@ import numpy as np
 
 from kvell.backends.base import Backend
 from kvell.engine.arguments import OneParams, Params, one_params, read_keywords, read_params
+from kvell.engine.choice import Job
 from kvell.engine.core import Engine, Prompt
 from kvell.engine.options import DEFAULT_MODEL, EngineOptions
 from kvell.engine.outputs import Completion, join
@@ -73,11 +74,9 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], params: Params = None, **keywords: Any
     ) -> list[Completion]:
         """`generate` for an event loop. Cancelling the task cancels the work."""
-        jobs = self._jobs(prompts, read_params(params, keywords))
-        for _, each in jobs:
-            await self._compile(each)
+        jobs = [await self._prepare(*job) for job in self._jobs(prompts, read_params(params, keywords))]
         with ExitStack() as stack:
-            streams = [stack.enter_context(closing(AsyncStream(self._engine, *job, bounded=False))) for job in jobs]
+            streams = [stack.enter_context(closing(AsyncStream(self._engine, job))) for job in jobs]
             return _numbered([join([piece async for pieces in stream for piece in pieces]) for stream in streams])
 
     def chat(
@@ -99,9 +98,8 @@ class LLM:
         self, prompt: Prompt | Messages, params: OneParams = None, **keywords: Any
     ) -> AsyncIterator[Completion]:
         """`stream` for an event loop."""
-        prompts, settings = self._job(prompt, read_params(params, keywords))
-        await self._compile(settings)
-        with closing(AsyncStream(self._engine, prompts, settings, bounded=False)) as stream:
+        job = await self._prepare(*self._job(prompt, read_params(params, keywords)))
+        with closing(AsyncStream(self._engine, job)) as stream:
             async for pieces in stream:
                 for piece in pieces:
                     yield piece
@@ -126,9 +124,10 @@ class LLM:
         refuse_fork(self._process)
         return self._engine.backend
 
-    async def _compile(self, params: SamplingParams) -> None:
-        if params.structured_outputs:
-            await asyncio.to_thread(self._engine.check_constraint, params)
+    async def _prepare(self, prompts: list[list[int]], params: SamplingParams) -> Job:
+        if params.structured_outputs:  # compiling one can take seconds
+            return await asyncio.to_thread(self._engine.prepare, prompts, params)
+        return self._engine.prepare(prompts, params)
 
     def _chat_arguments(self, params: Params, keywords: Mapping[str, Any]) -> tuple[Params, dict[str, Any]]:
         return read_keywords(params, keywords, self._engine.chat_template.source(for_tools="tools" in keywords))

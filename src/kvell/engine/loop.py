@@ -9,18 +9,18 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import cast
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kvell.backends.base import Backend, Pages
 from kvell.backends.step import Prediction, Work
 from kvell.cache.keys import Space
 from kvell.cache.loader import Load
+from kvell.engine.ahead import ReadAhead, Wish
 from kvell.engine.choice import Choice, Job
 from kvell.engine.headroom import Headroom
+from kvell.engine.masks import Masks, Rows
 from kvell.engine.outputs import Completion
 from kvell.engine.stats import Stats
-from kvell.errors import EngineStoppedError, KvellError, ModelError, QueueFullError, RequestError
+from kvell.errors import EngineStoppedError, KvellError, ModelError, QueueFullError
+from kvell.sampling.grammar import Grammars
 from kvell.scheduler.core import Scheduler
 from kvell.scheduler.request import Span
 from kvell.speculative.speculator import Speculator
@@ -29,6 +29,7 @@ logger = logging.getLogger("kvell")
 
 _LOOK_UP_SECONDS = 0.001  # a step waits this long for a look-up in the lower tiers, since a miss takes less
 _RETRY_SECONDS = 0.1  # between plans while no request can run, so that a stalled load is given up
+_MASK_SECONDS = 0.005  # that news may wait while the loop listens for masks instead
 
 
 class StepLoop:
@@ -38,6 +39,7 @@ class StepLoop:
         pages: Pages,
         scheduler: Scheduler,
         speculator: Speculator | None,
+        grammars: Grammars,
         stats: Stats,
     ) -> None:
         self.backend, self._pages, self._scheduler, self._stats = backend, pages, scheduler, stats
@@ -47,19 +49,21 @@ class StepLoop:
             while self._headroom.extend():
                 pass
         self._outbox: dict[Job, list[Completion]] = {}
+        self._masks, self._ahead = Masks(grammars, scheduler, self._abort), ReadAhead(scheduler, stats, self._wake)
 
         self._changed = threading.Condition()  # guards the five fields below
         self._arrivals: list[Job] = []
         self._commands: list[Callable[[], None]] = []
         self._queued = Counter[Hashable]()  # choices that have not started, by tenant
-        self._load_ended = False
+        self._woken = False  # something that another thread did for the loop has ended
         self.stopped: str | None = None  # why the loop takes no more work
 
-        scheduler.cache.on_load = self._notice_load
+        scheduler.cache.on_load = self._wake
         self._thread = threading.Thread(target=self._run, name="kvell-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Job, max_waiting: int | None) -> None:
+    def submit(self, job: Job) -> None:
+        max_waiting = job.max_waiting
         with self._changed:
             if self.stopped:
                 raise EngineStoppedError(self.stopped)
@@ -72,8 +76,12 @@ class StepLoop:
     def cancel(self, job: Job) -> None:
         self._send(lambda: self._abort(job))
 
+    def read_ahead(self, job: Job, make_prompt: Callable[[], list[int]]) -> None:
+        self._send(lambda: self._ahead.add(Wish.after(job, make_prompt)))
+
     def forget(self, space: Space) -> None:
         def forget() -> None:
+            self._ahead.forget(space)
             self._scheduler.cache.forget(space)
             if self.speculator:
                 self.speculator.drafter.forget(space)
@@ -103,9 +111,9 @@ class StepLoop:
             self._commands.append(command)
             self._changed.notify_all()
 
-    def _notice_load(self) -> None:
+    def _wake(self) -> None:
         with self._changed:
-            self._load_ended = True
+            self._woken = True
             self._changed.notify_all()
 
     def _stop(self, reason: str) -> None:
@@ -126,45 +134,63 @@ class StepLoop:
             job.listener(EngineStoppedError(self.stopped))
         for loading in self._scheduler.loading.values():
             loading.load.end()
+        self._masks.close()
         self._scheduler.cache.close()
         # A closed engine gives its memory back, whoever still refers to it.
-        del self.backend, self._pages, self.speculator, self._headroom
+        del self.backend, self._pages, self.speculator, self._headroom, self._ahead
 
     def _turn(self) -> None:
         scheduler, stats = self._scheduler, self._stats
         with self._changed:
             arrivals, commands, self._arrivals, self._commands = self._arrivals, self._commands, [], []
-            self._load_ended = False
+            self._woken = False
         for job in arrivals:
             for choice in job.choices:
                 scheduler.add(choice)
         for command in commands:
             command()
 
+        self._masks.collect()
         spans = self._plan()
         if self.speculator:
             spans = self.speculator.extend(spans)
-        spans, batch = self._batch(spans)
+        planned = self._masks.attach(spans)
+        spans, batch = [span for span, _ in planned], [self._work(span, masks) for span, masks in planned]
         stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
         stats.held_pages, stats.preemptions = scheduler.cache.pool.held, scheduler.preemptions
         stats.prefill_rate, stats.load_seconds = scheduler.cost.measured_rate, scheduler.load_seconds
         # Listeners wake other threads. Doing that last lets them run during the native call instead of delaying it.
         self._deliver()
         if not spans:
-            if not scheduler.running and self._headroom.extend():
-                return
-            with self._changed:
-                timeout = _RETRY_SECONDS if scheduler.running or scheduler.waiting else None
-                self._changed.wait_for(
-                    lambda: self._arrivals or self._commands or self._load_ended or self.stopped, timeout
-                )
+            self._rest()
             return
         started = time.monotonic()
         results = self.backend.step(batch, self._pages)
-        now = time.monotonic()
+        now = self._ahead.busy_at = time.monotonic()
         scheduler.cost.observe(scheduler.cost.work_of(spans), now - started)
         for span, predictions in zip(spans, results, strict=True):
             self._take(span, predictions, now)
+
+    def _rest(self) -> None:
+        """No request can have a step."""
+        scheduler = self._scheduler
+        if self._masks.awaited:
+            self._masks.wait(_MASK_SECONDS)
+        elif scheduler.running or not self._headroom.extend():
+            if scheduler.running or scheduler.waiting:
+                self._has_news(_RETRY_SECONDS)
+            else:
+                self._has_news(self._ahead.run(lambda work: self.backend.step([work], self._pages), self._has_requests))
+
+    def _has_news(self, seconds: float | None) -> bool:
+        with self._changed:
+            return bool(
+                self._changed.wait_for(lambda: self._arrivals or self._commands or self._woken or self.stopped, seconds)
+            )
+
+    def _has_requests(self, seconds: float) -> bool:
+        with self._changed:
+            return bool(self._changed.wait_for(lambda: self._arrivals or self._commands or self.stopped, seconds))
 
     def _plan(self) -> list[Span]:
         """Plans again after look-ups that end at once, so that they do not cost their requests a step."""
@@ -182,23 +208,7 @@ class StepLoop:
         with self._changed:
             return self._changed.wait_for(lambda: all(load.ended for load in loads), deadline - time.monotonic())
 
-    def _batch(self, spans: list[Span]) -> tuple[list[Span], list[Work]]:
-        """Cuts off drafts that a grammar forbids, and drops a job whose grammar fails."""
-        planned = []
-        for span in spans:
-            choice, masks = cast(Choice, span.request), None
-            if choice.guide and span.start + span.length >= choice.known and choice in self._scheduler.running:
-                try:
-                    masks = choice.guide.masks(choice.tokens[choice.known : span.start + span.length].tolist())
-                except RequestError as error:
-                    self._abort(choice.job, error)
-                    continue
-                span = span._replace(length=choice.known - span.start + len(masks) - 1)
-            planned.append((span, masks))
-        planned = [(span, masks) for span, masks in planned if span.request in self._scheduler.running]
-        return [span for span, _ in planned], [self._work(span, masks) for span, masks in planned]
-
-    def _work(self, span: Span, masks: NDArray[np.uint32] | None) -> Work:
+    def _work(self, span: Span, masks: Rows | None) -> Work:
         choice, stats = cast(Choice, span.request), self._stats
         if not choice.started:
             self._dequeue(choice)
@@ -241,7 +251,11 @@ class StepLoop:
         self._outbox.setdefault(choice.job, []).append(piece)
         self._record(choice, piece, now)
         if piece.finish_reason:
-            self._scheduler.remove(choice)
+            self._end(choice)
+
+    def _end(self, choice: Choice) -> None:
+        self._scheduler.remove(choice)
+        self._masks.forget(choice)
 
     def _record(self, choice: Choice, piece: Completion, now: float) -> None:
         stats = self._stats
@@ -264,7 +278,7 @@ class StepLoop:
         for choice in job.choices:
             if choice in self._scheduler.running or choice in self._scheduler.waiting:
                 self._dequeue(choice)
-                self._scheduler.remove(choice)
+                self._end(choice)
                 self._stats.finished["abort"] += 1
         self._outbox.pop(job, None)
         if error:

@@ -49,6 +49,7 @@ class Stats:
     cached_work: float = 0.0  # that cached tokens spared, in StepCost's units
     prefill_rate: float | None = None  # seconds per unit of work, once it has been measured
     load_seconds: float = 0.0  # that requests waited for pages from lower tiers
+    read_ahead_tokens: int = 0  # computed for turns that had not been asked yet, and counted nowhere else
     generated_tokens: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0

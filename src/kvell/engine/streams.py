@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Self
 
-from kvell.engine.core import LOCAL, Caller, Engine
+from kvell.engine.choice import Job
+from kvell.engine.core import Engine
 from kvell.engine.outputs import Completion
 from kvell.errors import EngineStoppedError, KvellError
 from kvell.sampling.params import SamplingParams
@@ -26,18 +27,12 @@ def refuse_fork(owner: int) -> None:
 
 
 class _Stream:
-    def __init__(
-        self,
-        engine: Engine,
-        prompts: Sequence[Sequence[int]],
-        params: SamplingParams,
-        bounded: bool,
-        caller: Caller = LOCAL,
-    ) -> None:
+    def __init__(self, engine: Engine, job: Job) -> None:
         self._engine, self._process = engine, os.getpid()
         self._inbox: deque[list[Completion] | KvellError] = deque()
-        self._unfinished = len(prompts) * params.n
-        self._job = engine.submit(prompts, params, self._receive, bounded, caller)
+        self._unfinished = len(job.choices)
+        self._job = job
+        engine.submit(job, self._receive)
 
     def close(self) -> None:
         """Cancels whatever has not finished."""
@@ -68,7 +63,7 @@ class _Stream:
 class Stream(_Stream):
     def __init__(self, engine: Engine, prompts: Sequence[Sequence[int]], params: SamplingParams) -> None:
         self._news = threading.Event()
-        super().__init__(engine, prompts, params, bounded=False)
+        super().__init__(engine, engine.prepare(prompts, params))
 
     def __iter__(self) -> Self:
         return self
@@ -87,16 +82,10 @@ class Stream(_Stream):
 
 
 class AsyncStream(_Stream):
-    def __init__(
-        self,
-        engine: Engine,
-        prompts: Sequence[Sequence[int]],
-        params: SamplingParams,
-        bounded: bool = True,
-        caller: Caller = LOCAL,
-    ) -> None:
+    def __init__(self, engine: Engine, job: Job) -> None:
+        """Takes a job that `Engine.prepare` has made in another thread."""
         self._news, self._event_loop = asyncio.Event(), asyncio.get_running_loop()
-        super().__init__(engine, prompts, params, bounded, caller)
+        super().__init__(engine, job)
 
     def __aiter__(self) -> Self:
         return self

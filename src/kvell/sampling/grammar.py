@@ -1,71 +1,40 @@
-"""Constrained output: which tokens may come next under a schema, a pattern or a grammar."""
+"""Constrained output: which tokens may come next under a schema, a pattern or a grammar.
+
+All the work is done in worker processes. One has read the vocabulary; a fork of it compiles a constraint, and is kept
+for a while; a fork of that follows one request. So whatever a constraint does, it does to its own request alone.
+"""
 
 from __future__ import annotations
 
-import json
-import re
+import math
 import threading
-from collections.abc import Callable, Sequence, Set
-from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from kvell.errors import RequestError
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+from kvell.effort import checkpoint
+from kvell.errors import EngineStoppedError, QueueFullError, RequestError
+from kvell.sampling.worker import MEMORY_BYTES, CallError, Worker, WorkerLostError, wait_for_any
 
 FIELD = "structured_outputs"
 # Free whitespace lets a small model pad for ever. The separators are those with which templates print JSON, so that a
 # replayed call has the tokens that were generated and is found in the cache.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_KEPT_GRAMMARS = 64
+COMPILE_SECONDS = 10  # of processor time
+MASK_SECONDS = 2  # for one token of one choice
+
+_LOAD_SECONDS = 300
+_SLOW_COMPILE_SECONDS, _SLOW_MASKS_SECONDS = 1.0, 0.1  # a worker that takes longer is demoted
+_QUICK_COMPILES = 2  # at a time, before they are demoted
+_KEPT_WORKERS = 32
+_POLL_SECONDS = 0.02
 
 
-class Guide:
-    """Follows one choice's output through its grammar."""
-
-    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
-        self._matcher, self._words = matcher, -(-vocab_size // 32)
-
-    def masks(self, drafts: Sequence[int]) -> NDArray[np.uint32]:
-        """[rows, words]: a bit for each token that may come next, and then after each draft while those are allowed."""
-        masks = [_mask(self._matcher)]
-        if self._matcher.is_error():
-            raise _refusal("The constraint could not be followed", self._matcher.get_error())
-        ahead = self._matcher.deep_copy() if drafts else self._matcher
-        for token in drafts:
-            if not (masks[-1][token // 32] >> token % 32 & 1 and ahead.consume_token(token)):
-                break
-            mask = _mask(ahead)
-            if ahead.is_error():  # if it is real, the step that gets there will meet it again
-                break
-            masks.append(mask)
-        return np.stack([mask[: self._words] for mask in masks])  # llguidance adds a spare bit
-
-    def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
-
-
-class _Vocabulary:
-    """A tokenizer for llguidance, whose own would write a literal such as "<filename>" as the special token."""
-
-    bos_token_id = None
-
-    def __init__(self, base: LLTokenizer) -> None:
-        self._base, self.eos_token_id = base, base.eos_token
-        spellings = [base.decode_bytes([token]) for token in range(base.vocab_size)]  # empty for padding
-        self.tokens = [spelling or b"<[%d]>" % token for token, spelling in enumerate(spellings)]
-        self.special_token_ids = [t for t, spelling in enumerate(spellings) if base.is_special_token(t) or not spelling]
-
-    def __call__(self, text: bytes) -> list[int]:
-        tokens = []
-        for token in self._base.tokenize_bytes(text):
-            spelled = self._base.is_special_token(token)
-            tokens += self._base.greedy_tokenize(self.tokens[token].decode()) if spelled else [token]
-        return tokens
+class Compiled(NamedTuple):
+    text: str  # `structured_outputs` as JSON
+    first_mask: bytes  # a bit for each token that may come, in words of 32
 
 
 class Grammars:
@@ -73,68 +42,135 @@ class Grammars:
 
     def __init__(self, tokenizer_json: Callable[[], str], vocab_size: int, eos_tokens: Set[int]) -> None:
         self._tokenizer_json, self._vocab_size, self._eos_tokens = tokenizer_json, vocab_size, eos_tokens
-        self._starting = threading.Lock()
-        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
+        self._starting, self._quick = threading.Lock(), threading.Semaphore(_QUICK_COMPILES)
+        self._lock = threading.Lock()  # guards the three fields below, and is never held for long
+        self._vocabulary: Worker | None = None  # started on first use: most servers never need it
+        self._kept: OrderedDict[str, tuple[Compiled, Worker]] = OrderedDict()  # least recently used first
+        self._closed = False
 
-    def guide(self, constraint: str) -> Guide:
-        """Takes `structured_outputs` as JSON. Raises `RequestError`; can take a second, unless it was seen lately."""
-        return Guide(self._compiled(constraint).deep_copy(), self._vocab_size)
+    def compile(self, text: str) -> Compiled:
+        """Raises `RequestError`. It can take seconds, unless the constraint was seen lately."""
+        with self._lock:
+            if text in self._kept:
+                self._kept.move_to_end(text)
+                return self._kept[text][0]
+        with _explained(), self._new_worker() as worker:
+            with self._quick:
+                worker.ask(COMPILE_SECONDS, "compile", text)
+                quick = _wait(worker, _SLOW_COMPILE_SECONDS)
+            if not quick:
+                worker.demote()
+                _wait(worker)
+            compiled = Compiled(text, worker.answer())
+            with self._lock:
+                if self._closed or self._kept.setdefault(text, (compiled, worker))[1] is not worker:
+                    worker.close()
+                if len(self._kept) > _KEPT_WORKERS:
+                    self._kept.popitem(last=False)[1][1].close()
+        return compiled
 
-    @cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        from llguidance import LLTokenizer, TokenizerWrapper  # on first use: most servers never need it
+    def follower(self, compiled: Compiled) -> Follower:
+        """Never blocks. Raises `RequestError` or `QueueFullError`."""
+        with self._lock, _explained():
+            if kept := self._kept.get(compiled.text):
+                with suppress(WorkerLostError):
+                    return Follower(kept[1].fork())
+                self._kept.pop(compiled.text)[1].close()
+            if not self._vocabulary:
+                raise WorkerLostError
+            return Follower(self._vocabulary.fork(), compiled.text)
 
+    def close(self) -> None:
+        with self._lock:
+            workers = [*(worker for _, worker in self._kept.values()), self._vocabulary]
+            self._kept, self._vocabulary, self._closed = OrderedDict(), None, True
+        for worker in filter(None, workers):
+            worker.close()
+
+    @contextmanager
+    def _new_worker(self) -> Iterator[Worker]:
+        with self._starting:
+            worker = self._fork_vocabulary() or self._load_vocabulary()
+        try:
+            yield worker
+        except BaseException:
+            worker.close()
+            raise
+
+    def _fork_vocabulary(self) -> Worker | None:
+        with self._lock, suppress(WorkerLostError):
+            if self._closed:
+                raise EngineStoppedError("The engine has been shut down.")
+            return self._vocabulary and self._vocabulary.fork()
+        return None
+
+    def _load_vocabulary(self) -> Worker:
         if not self._eos_tokens:
             raise RequestError("This model has no end token, which constrained output needs.", FIELD)
+        worker: Worker | None = Worker.start("kvell.sampling.matcher")
+        assert worker
         try:
-            ends = sorted(self._eos_tokens)
-            base = LLTokenizer(self._tokenizer_json(), self._vocab_size, ends, slices=[])
-            return LLTokenizer(TokenizerWrapper(_Vocabulary(base)), eos_token=ends)
-        except ValueError as error:
-            raise _refusal("This model's tokenizer cannot be used for constrained output", str(error)) from None
-
-    def _compile(self, constraint: str) -> LLMatcher:
-        from llguidance import LLMatcher
-
-        with self._starting:
-            tokenizer = self._tokenizer
-        ((kind, value),) = json.loads(constraint).items()
-        try:
-            if kind in ("json", "json_object"):
-                grammar = LLMatcher.grammar_from_json_schema(
-                    value if kind == "json" else {"type": "object"}, JSON_LAYOUT
-                )
-            elif kind == "regex":
-                grammar = LLMatcher.grammar_from_regex(value)
-            elif kind == "choice":
-                grammar = LLMatcher.grammar_from_lark(
-                    "start: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in value)
-                )
-            else:
-                grammar = LLMatcher.grammar_from_lark(value)
-            matcher = LLMatcher(tokenizer, grammar, log_level=0)
-        except ValueError as error:
-            raise _refusal(f"The {_NAMES[kind]} is invalid or unsupported", str(error)) from None
-        matcher.compute_bitmask()  # some faults show only now, and later copies start with a warm lexer
-        if matcher.is_error():
-            raise _refusal(f"The {_NAMES[kind]} is invalid or unsupported", matcher.get_error())
-        return matcher
+            worker.ask(_LOAD_SECONDS, "load", self._tokenizer_json(), self._vocab_size, sorted(self._eos_tokens))
+            while not worker.poll():  # whether or not this caller stays, since the next one needs it too
+                wait_for_any([worker], _POLL_SECONDS)
+            worker.answer()
+            fork = worker.fork()
+            with self._lock:
+                if not self._closed:
+                    self._vocabulary, worker = worker, self._vocabulary
+        finally:
+            if worker:
+                worker.close()
+        return fork
 
 
-_NAMES = {
-    "json": "JSON schema",
-    "json_object": "JSON schema",
-    "regex": "regex",
-    "choice": "choice",
-    "grammar": "grammar",
-}
+class Follower:
+    """Follows the choices of one request through its constraint. It never blocks."""
+
+    def __init__(self, worker: Worker, uncompiled: str | None = None) -> None:
+        self.worker, self._compiling = worker, uncompiled is not None
+        if self._compiling:
+            worker.ask(2 * COMPILE_SECONDS, "compile", uncompiled)  # it has been accepted, so with a margin
+
+    @property
+    def busy(self) -> bool:
+        return self.worker.asked_at is not None
+
+    def ask(self, wanted: list[tuple[int, list[int], list[int]]], ended: list[int]) -> None:
+        """See `Matchers.masks`."""
+        self.worker.ask(MASK_SECONDS * len(wanted), "masks", wanted, ended)
+
+    def answer(self) -> list[bytes] | None:
+        """None while it is busy. Raises `RequestError`."""
+        if (asked_at := self.worker.asked_at) is None:
+            return None
+        if not self.worker.poll():
+            if time.monotonic() - asked_at > (_SLOW_COMPILE_SECONDS if self._compiling else _SLOW_MASKS_SECONDS):
+                self.worker.demote()
+            return None
+        with _explained():
+            masks: list[bytes] = self.worker.answer()
+        compiled, self._compiling = self._compiling, False
+        return [] if compiled else masks
 
 
-def _mask(matcher: LLMatcher) -> NDArray[np.uint32]:
-    return np.frombuffer(matcher.compute_bitmask(), np.uint32)
+def _wait(worker: Worker, seconds: float = math.inf) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (done := worker.poll()) and time.monotonic() < deadline:
+        checkpoint()
+        wait_for_any([worker], _POLL_SECONDS)
+    return done
 
 
-def _refusal(what: str, cause: str) -> RequestError:
-    cause = re.split(r"<state>|Stack backtrace", cause)[0]
-    cause = cause.replace("NoExtensionBias", "no text can satisfy it")
-    return RequestError(f"{what}: {' '.join(cause.split()):.400}", FIELD)
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except CallError as error:
+        raise RequestError(str(error), FIELD) from None
+    except WorkerLostError:
+        limits = f"{COMPILE_SECONDS} s to compile, {MASK_SECONDS} s for a token, {MEMORY_BYTES // 2**30} GiB of memory"
+        message = f"The constraint passed a limit ({limits}) or crashed its process. Simplify it."
+        raise RequestError(message, FIELD) from None
+    except OSError as error:
+        raise QueueFullError(f"No process could be started for the constraint: {error}. Try again later.") from None

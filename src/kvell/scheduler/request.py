@@ -37,7 +37,7 @@ class Reuse(NamedTuple):
 class Request(Chain):
     def __init__(
         self,
-        prompt: Sequence[int],
+        prompt: Sequence[int] | Request,
         capacity: int,
         root: Key,
         page_tokens: int,
@@ -45,13 +45,21 @@ class Request(Chain):
         score_prompt: bool = False,
         pinned: bool = False,
     ) -> None:
-        """A `pinned` request takes pages for its whole capacity as it starts, and is never preempted."""
+        """A `pinned` request takes pages for its whole capacity as it starts, and is never preempted.
+
+        A new request may stand for its prompt, which the two then share.
+        """
         super().__init__(capacity, root, page_tokens)
-        self.tokens[: len(prompt)] = prompt
+        if isinstance(prompt, Request):
+            self.share(prompt)
+            self.prompt_tokens: int = prompt.prompt_tokens
+        else:
+            self.tokens[: len(prompt)] = prompt
+            self.prompt_tokens = len(prompt)
         self.terms, self.pinned = terms or Terms(), pinned
-        self.prompt_tokens = self.known = len(prompt)
+        self.known = self.prompt_tokens
         self.computed = 0  # positions below this have KV, or will have before any later span runs
-        self.next_output = 0 if score_prompt else len(prompt) - 1  # the first position whose prediction is wanted
+        self.next_output = 0 if score_prompt else self.known - 1  # the first position whose prediction is wanted
         self.paused = False  # it keeps its pages, and gets no spans
         self.reuse: Reuse | None = None  # set before its first span
 
@@ -70,6 +78,7 @@ class Request(Chain):
         return len(self.tokens) if self.pinned else self.known
 
     def append(self, token: int) -> None:
+        self.own()
         self.tokens[self.known] = token
         self.known += 1
 

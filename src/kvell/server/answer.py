@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import math
+import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -15,9 +18,13 @@ from kvell.engine.core import Caller, Engine
 from kvell.engine.outputs import Completion, Usage, join
 from kvell.engine.streams import AsyncStream
 from kvell.errors import KvellError
-from kvell.server.auth import tenant_of
 from kvell.server.generation import Generation
-from kvell.server.wire import Json
+from kvell.server.next_turn import is_continued, next_prompt
+from kvell.server.wire import Json, named_event
+from kvell.text.stream import Reasoning
+
+PING_SECONDS = 15.0  # of silence in a stream; proxies and clients give up after 30 or 60
+_PING, _ANTHROPIC_PING = b": ping\n\n", named_event({"type": "ping"})
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _EVENT_HEADERS = [
@@ -31,22 +38,31 @@ _INLINE_WORK = 500  # tokens and logprobs that take about a millisecond to write
 class Answer(Response):
     """The generation lives exactly as long as this response is being sent, so a disconnect cancels it."""
 
-    def __init__(self, engine: Engine, generation: Generation, hand_over: Json | None) -> None:
+    def __init__(self, engine: Engine, generation: Generation, tenant: str | None, hand_over: Json | None) -> None:
+        """Does the work that grows with the request, so it belongs in a thread. Raises `RequestError`."""
         super().__init__()
         self._extras = {"kv_transfer_params": hand_over} if hand_over else {}
         self._engine, self._generation = engine, generation
+        caller = Caller(tenant, bool(hand_over), _reasoning(generation))
+        self._job = engine.prepare(generation.prompts, generation.params, caller, bounded=True)
         self._usages: dict[int, Usage] = {}
+        self._texts: list[str] = []
+        self._ping_at = math.inf  # only a stream that has begun, and is not in the middle of a write, gets one
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        generation = self._generation
-        caller = Caller(tenant_of(scope), hands_over=bool(self._extras))
+        ping = _ANTHROPIC_PING if scope["path"].endswith("/messages") else _PING
         # The engine refuses a request here, while an error status can still be sent.
-        with closing(AsyncStream(self._engine, generation.prompts, generation.params, caller=caller)) as stream:
-            deliver = self._send_events if generation.stream else self._send_whole
+        with closing(AsyncStream(self._engine, self._job)) as stream:
+            deliver = self._send_events if self._generation.stream else self._send_whole
             delivery = asyncio.create_task(deliver(stream, send))
-            disconnect = asyncio.create_task(_wait_for_disconnect(receive))
+            disconnect = asyncio.create_task(wait_for_disconnect(receive))
             try:
-                await asyncio.wait((delivery, disconnect), return_when=asyncio.FIRST_COMPLETED)
+                while True:
+                    seconds = min(PING_SECONDS, self._ping_at - time.monotonic())
+                    if (await asyncio.wait((delivery, disconnect), timeout=seconds, return_when="FIRST_COMPLETED"))[0]:
+                        break
+                    if time.monotonic() >= self._ping_at:
+                        await self._send_event(send, ping)
             finally:
                 delivery.cancel()
                 disconnect.cancel()
@@ -55,24 +71,42 @@ class Answer(Response):
 
     async def _send_events(self, stream: AsyncStream, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        writer = self._generation.writer
-        await _send_part(send, writer.opening())
+        writer, self._ping_at = self._generation.writer, time.monotonic() + PING_SECONDS
+        await self._send_event(send, writer.opening())
         try:
             async for pieces in stream:
+                self._follow(pieces)
                 if self._work(pieces) <= _INLINE_WORK:
-                    await _send_part(send, b"".join(map(self._events, pieces)))
+                    await self._send_event(send, b"".join(map(self._events, pieces)))
                 else:
                     for piece in pieces:
-                        await _send_part(send, await asyncio.to_thread(self._events, piece))
+                        await self._send_event(send, await asyncio.to_thread(self._events, piece))
         except KvellError as error:
             ending = writer.failure(error)
         else:
             ending = writer.ending(self._usage())
+        self._ping_at = math.inf
         await send({"type": "http.response.body", "body": ending})
+
+    async def _send_event(self, send: Send, data: bytes) -> None:
+        if data:
+            self._ping_at = math.inf
+            await _send_part(send, data)
+            self._ping_at = time.monotonic() + PING_SECONDS
+
+    def _follow(self, pieces: Sequence[Completion]) -> None:
+        """As a chat's answer ends, tells the engine how to find its next prompt."""
+        if (turn := self._generation.turn) is None or self._extras or not is_continued(turn):
+            return
+        self._texts += (piece.text for piece in pieces)
+        if ending := pieces[-1].finish_reason:
+            answer = "".join(self._texts)
+            self._engine.read_ahead(self._job, partial(next_prompt, self._engine, turn, answer, ending == "length"))
 
     async def _send_whole(self, stream: AsyncStream, send: Send) -> None:
         pieces = [piece async for arrived in stream for piece in arrived]
         choices = join(pieces) if len(pieces) <= _INLINE_WORK else await asyncio.to_thread(join, pieces)
+        self._follow(choices)
         self._usages = {choice.index: choice.usage for choice in choices if choice.usage}
         parts = self._generation.writer.whole(choices, self._usage(), self._extras)
         if self._work(choices) <= _INLINE_WORK:
@@ -118,11 +152,17 @@ class Answer(Response):
         }
 
 
+def _reasoning(generation: Generation) -> Reasoning | None:
+    if generation.turn is None or (expected := generation.turn.expected).thinking == "never":
+        return None
+    return Reasoning(expected.reasoning.opener, expected.reasoning.closer, begun=expected.thinking == "begun")
+
+
 async def _send_part(send: Send, data: bytes) -> None:
     if data:
         await send({"type": "http.response.body", "body": data, "more_body": True})
 
 
-async def _wait_for_disconnect(receive: Receive) -> None:
+async def wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,11 +10,10 @@ from pydantic_core import from_json
 
 from kvell.engine.core import Engine
 from kvell.errors import RequestError
+from kvell.sampling.gbnf import as_lark
 from kvell.sampling.params import SamplingParams
 from kvell.server.schemas import GenerationBody
 from kvell.server.translate import renamed
-
-_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 
 
 class Constraint(NamedTuple):
@@ -35,8 +33,8 @@ def requested_constraint(body: GenerationBody) -> Constraint | None:
     field, kind, value, strict = given[0]
     if kind == "json":
         value = _schema(value, field)
-    if kind == "grammar" and _GBNF_RULE.search(value):
-        value = _from_gbnf(value, field)
+    if kind == "grammar":
+        value = _as_lark(value, field)
     return Constraint(field, kind, value, strict)
 
 
@@ -83,10 +81,8 @@ def _schema(given: object, field: str) -> dict[str, Any]:
     return given
 
 
-def _from_gbnf(text: str, field: str) -> str:
-    from llguidance.gbnf_to_lark import gbnf_to_lark
-
+def _as_lark(text: str, field: str) -> str:
     try:
-        return gbnf_to_lark(text)
-    except Exception as error:  # the converter has no narrower type
-        raise RequestError(f"{field} is not valid GBNF: {' '.join(str(error).split()):.300}", field) from None
+        return as_lark(text)
+    except ValueError as error:
+        raise RequestError(f"{field} is not valid GBNF: {error}.", field) from None

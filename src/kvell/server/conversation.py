@@ -58,7 +58,7 @@ class Turn:
     cut_by_context: bool  # a reply that ends for its length has filled the context, not met the request's limit
 
     def generation(self, stream: bool, writer: Writer) -> Generation:
-        return Generation(prompts=[self.prompt], params=self.params, stream=stream, writer=writer)
+        return Generation(prompts=[self.prompt], params=self.params, stream=stream, writer=writer, turn=self)
 
     def within(self, context: int) -> Turn:
         """With `max_tokens` lowered to the room that the prompt leaves, as `prepare` gives it."""

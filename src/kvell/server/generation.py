@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from kvell.engine.outputs import Completion
 from kvell.errors import KvellError
 from kvell.sampling.params import SamplingParams
 from kvell.server.wire import Json
+
+if TYPE_CHECKING:
+    from kvell.server.conversation import Turn
 
 
 class Writer(Protocol):
@@ -37,3 +40,4 @@ class Generation:
     params: SamplingParams
     stream: bool
     writer: Writer
+    turn: Turn | None = None  # of a chat

@@ -1,16 +1,20 @@
-"""From a POST to its answer: the work that a body causes, kept off the event loop."""
+"""From a POST to its answer: the work that a body causes, kept off the event loop and away from other requests."""
 
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from kvell.effort import AbandonedError, Pacer, checkpoint, effort
 from kvell.engine.core import Engine
-from kvell.server.answer import Answer
+from kvell.server.answer import Answer, wait_for_disconnect
 from kvell.server.auth import tenant_of
 from kvell.server.body import parse_body, read_body
 from kvell.server.cluster import Cluster
@@ -19,16 +23,28 @@ from kvell.server.openapi import BodyRoute
 from kvell.server.schemas import AnyBody
 from kvell.server.wire import json_response
 
+LARGE_BODY_BYTES = 2**19
+# How many of one tenant's bodies are worked on at once, small and large. Most of these threads are asleep or waiting
+# for a constraint; the second number bounds the memory that parsed bodies take.
+_AT_ONCE = {False: 64, True: 4}
+_MOST_THREADS = 1024
+_CLIENT_LEFT = 499  # never sent; nginx's number for it
+
 
 class Intake:
     def __init__(self, engine: Engine, cluster: Cluster, check_model: Callable[[str | None], str]) -> None:
         self._engine, self._cluster, self._check_model = engine, cluster, check_model
+        self._threads, self._pacer = ThreadPoolExecutor(_MOST_THREADS, "kvell-intake"), Pacer()
+        self._lanes: dict[tuple[str | None, bool], asyncio.Semaphore] = {}
+        self._parsing = threading.Lock()  # a large body is parsed in long calls that keep the GIL
 
     def post(self, path: str, schema: type[AnyBody], handle: Callable[[Engine, AnyBody], object]) -> Route:
         """A route with a JSON body. `handle` runs in a thread, and returns a generation to run or the JSON to send."""
 
         def prepare(data: bytes, tenant: str | None) -> Response:
-            body = parse_body(data, schema)
+            with self._parsing if len(data) > LARGE_BODY_BYTES else nullcontext():
+                checkpoint()
+                body = parse_body(data, schema)
             body.model, body.tenant = self._check_model(body.model), tenant
             result = handle(self._engine, body)
             if not isinstance(result, Generation):
@@ -37,9 +53,26 @@ class Intake:
             hand_over = (
                 self._cluster.hand_over(len(result.prompts[0])) if transfer and transfer.do_remote_decode else None
             )
-            return Answer(self._engine, result, hand_over)
+            return Answer(self._engine, result, tenant, hand_over)
 
         async def endpoint(request: Request) -> Response:
-            return await asyncio.to_thread(prepare, await read_body(request), tenant_of(request.scope))
+            with suppress(AbandonedError):
+                return await self._work(request, await read_body(request), prepare)
+            return Response(status_code=_CLIENT_LEFT)
 
         return BodyRoute(path, endpoint, schema)
+
+    async def _work(self, request: Request, data: bytes, prepare: Callable[[bytes, str | None], Response]) -> Response:
+        tenant, large, left = tenant_of(request.scope), len(data) > LARGE_BODY_BYTES, threading.Event()
+
+        def work() -> Response:
+            with effort(left, self._pacer):
+                return prepare(data, tenant)
+
+        watch = asyncio.create_task(wait_for_disconnect(request.receive))
+        watch.add_done_callback(lambda _: left.set())  # also when it is cancelled, as at shutdown
+        try:
+            async with self._lanes.setdefault((tenant, large), asyncio.Semaphore(_AT_ONCE[large])):
+                return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        finally:
+            watch.cancel()

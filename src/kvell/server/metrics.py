@@ -85,6 +85,9 @@ class _StatsCollector(Collector):
     def _cache(self) -> Iterator[Metric]:
         stats, tiers = self._stats, self._stats.tiers()
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        ahead = counter("kvell:cache_read_ahead_tokens", "Tokens computed in idle time, for a chat's next turn.")
+        ahead.add_sample(f"{ahead.name}_total", self._labels, stats.read_ahead_tokens)
+        yield ahead
         for kind, name, meaning, label, values in (
             (gauge, "used_bytes", "What a tier holds.", "tier", {tier.name: tier.used for tier in tiers}),
             (gauge, "capacity_bytes", "What a tier may hold.", "tier", {tier.name: tier.capacity for tier in tiers}),

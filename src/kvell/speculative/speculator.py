@@ -63,8 +63,10 @@ class Speculator:
         step = _Step(self._scheduler, spans, self.eager)
         # For each request that is still drafting, the chance that all its drafts so far are right.
         reach = dict.fromkeys((cast(Draftable, span.request) for span in spans), 1.0)
-        for request in reach.keys() - self._records.keys():
-            self._records[request] = _Record()
+        for request in reach:
+            if request not in self._records:
+                self._records[request] = _Record()
+            self._records[request].guesses = []  # it may have sat out the step that they were for
         for depth in range(MOST_DRAFTS):
             if not (reach := self._draft(step, reach, depth)):
                 break
