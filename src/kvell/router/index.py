@@ -14,6 +14,7 @@ from kvell.router.table import BlockTable
 
 NodeId = Hashable
 
+_MOST_CACHES = 256  # of one node, over its ranks and groups; each widens every entry of the table
 _NUMBERS = {layer: number for number, layer in enumerate(Layer)}
 _WHOLE_PROMPT_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
 
@@ -51,12 +52,15 @@ class PrefixIndex:
 
     def apply_batch(self, node_id: NodeId, batch: Batch) -> None:
         ranks = self._groups.setdefault(node_id, {})
+        if batch.rank not in ranks and len(ranks) >= _MOST_CACHES:
+            self.skipped["too_many_caches"] += len(batch.events)
+            return
         groups = ranks.setdefault(batch.rank, {})
         for event in batch.events:
             if isinstance(event, Cleared):
                 for group in groups.values():
                     group.clear()
-            elif reason := event.reason if isinstance(event, Skipped) else self._apply(groups, event):
+            elif reason := event.reason if isinstance(event, Skipped) else self._apply(ranks, groups, event):
                 self.skipped[reason] += 1
         for group in groups.values():
             group.end_batch()
@@ -112,7 +116,9 @@ class PrefixIndex:
                     hits[node_id] = hit
         return hits
 
-    def _apply(self, groups: dict[int, Holdings], event: Stored | Removed) -> str | None:
+    def _apply(
+        self, ranks: dict[int, dict[int, Holdings]], groups: dict[int, Holdings], event: Stored | Removed
+    ) -> str | None:
         if (layer := layer_of(event.medium)) is None:
             return "unknown_medium"
         group = _lead(groups) if event.group is None else groups.get(event.group)
@@ -121,6 +127,8 @@ class PrefixIndex:
                 group.remove(event.engine_hashes, _NUMBERS[layer])
             return None
         if group is None:
+            if sum(map(len, ranks.values())) >= _MOST_CACHES:
+                return "too_many_caches"
             group = groups[event.group or 0] = Holdings(self._table, self._block_size)
         # Releases that name no kind still show a window, by listing fewer blocks than their tokens cover.
         skips = 0 < len(event.engine_hashes) * event.block_size * TOKEN_BYTES < len(event.tokens)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import httptools
@@ -98,4 +99,5 @@ class Http11(HttpToolsProtocol):
 
     def _new_parser(self) -> None:
         self.parser = _Parser(self)
-        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
+        with suppress(AttributeError):  # as uvicorn does; httptools has it from 0.6.3
+            self.parser.set_dangerous_leniencies(lenient_data_after_close=True)

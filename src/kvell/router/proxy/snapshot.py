@@ -24,7 +24,7 @@ async def read_header(stream: aiohttp.StreamReader) -> Header:
     data = b""
     while len(data) < _MOST_HEADER_BYTES:
         data += await stream.readexactly(1)
-        with suppress(msgspec.DecodeError):
+        with suppress(msgspec.DecodeError, RecursionError):
             return msgspec.msgpack.decode(data, type=Header)
     raise ValueError("the snapshot has no header")
 
