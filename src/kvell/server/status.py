@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import re
 import time
 from functools import cache
 from importlib.resources import files
@@ -89,15 +88,19 @@ def _histogram(histogram: Histogram) -> Json:
 
 @cache
 def _page() -> tuple[str, dict[str, str]]:
-    """The page, and headers under which only its own script and style run, and only its own server is reached."""
-    html = files("kvell.server").joinpath("status.html").read_text(encoding="utf-8")
+    """The page in one piece, and headers under which only its own script and style run, and reach only this server."""
+    folder = files("kvell.server") / "status_page"
 
-    def digest(tag: str) -> str:
-        (source,) = re.findall(rf"<{tag}>(.*?)</{tag}>", html, re.DOTALL)
+    def read(*names: str) -> str:
+        return "\n".join((folder / name).read_text(encoding="utf-8") for name in names)
+
+    def digest(source: str) -> str:
         return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
+    style, script = read("page.css"), read("common.js", "figures.js", "chat.js", "connection.js")
+    html = read("page.html").replace("<style>", f"<style>{style}").replace("<script>", f"<script>{script}")
     policy = (
-        f"default-src 'none'; script-src {digest('script')}; style-src {digest('style')}; connect-src 'self'; "
+        f"default-src 'none'; script-src {digest(script)}; style-src {digest(style)}; connect-src 'self'; "
         "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
         "require-trusted-types-for 'script'"
     )
