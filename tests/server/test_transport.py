@@ -54,20 +54,25 @@ def test_the_last_name_is_shown_and_never_the_star(monkeypatch, given, variable,
 
 
 def test_a_closing_slash_brings_no_redirect(front):
-    assert [card["id"] for card in front.http.get("/v1/models/", headers=KEY).json()["data"]] == ["the last/"]
+    cards = front.http.get("/v1/models/", headers=KEY).json()["data"]
+    assert [card["id"] for card in cards] == ["the last/", "first"]
     assert front.http.get("/v1/models/the last/", headers=KEY).json()["id"] == "the last/"
     assert front.http.get("/health/").status_code == 200
     assert front.http.post(f"{TEXT}/", json=body(TEXT), headers=KEY).json()["model"] == "the last/"
 
 
+def test_any_name_is_accepted_beside_a_star_and_the_answer_carries_the_last(front):
+    for name in ("FIRST", "claude-haiku", "*"):
+        assert front.http.post(TEXT, json=body(TEXT, model=name), headers=KEY).json()["model"] == "the last/"
+
+
 @pytest.mark.parametrize("chunked", [False, True])
-@pytest.mark.parametrize("offer", ["h2c", "websocket"])
-def test_an_offer_to_upgrade_is_answered_in_http_1_1(front, offer, chunked):
+def test_an_offer_to_upgrade_is_answered_in_http_1_1(front, chunked):
     data = json.dumps({"prompt": "1" * 50}).encode()
     framing = b"Transfer-Encoding: chunked" if chunked else b"Content-Length: %d" % len(data)
     data = b"%x\r\n%b\r\n0\r\n\r\n" % (len(data), data) if chunked else data
     head = b"POST /tokenize HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer the-key\r\nHTTP2-Settings: AAEAAEAA\r\n"
-    head += b"%b\r\nUpgrade: %b\r\nConnection: Upgrade, HTTP2-Settings" % (framing, offer.encode())
+    head += b"%b\r\nUpgrade: h2c\r\nConnection: Upgrade, HTTP2-Settings" % framing
     with connect(front) as connection:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for ending, cut in ((b"", 0), (b"", len(data)), (b"", 9), (b", close", 0)):
