@@ -4,32 +4,21 @@ import json
 import random
 import re
 from dataclasses import replace
-from functools import cache
 
 import pytest
-from tokenizers import AddedToken
 
 from kvell.server.constraints import Constraint
-from kvell.server.grammar import arguments_schema, reply_grammar
+from kvell.server.grammar import reply_grammar
 from kvell.server.tools import Tool, Toolbox
 from kvell.text.calls import GLM, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS
 from kvell.text.reply import Expected, ReplyParser
-from tests.support.constraints import END, Walker, byte_tokenizer
+from tests.server.grammars import FORMATS, vocabulary
+from tests.support.constraints import END
 
-FORMATS = [HERMES, LLAMA, GRANITE, MISTRAL, MISTRAL_ARGS, GLM]
-MARKERS = sorted({"<think>", "</think>", *(marker for form in FORMATS for marker in form.markers)})
 PARAMETERS = {"properties": {"a": {"$ref": "#/$defs/a"}}, "required": ["a"], "$defs": {"a": {"enum": [1, "}"]}}}
 FUNCTIONS = {name: Tool({"name": name, "parameters": PARAMETERS}) for name in ("get", "get_all")}
 
 each_kind_of_marker = pytest.mark.parametrize("kind", ["text", "added", "special"])
-
-
-@cache
-def vocabulary(kind):
-    tokenizer = byte_tokenizer()
-    markers = [] if kind == "text" else MARKERS
-    tokenizer.add_tokens([AddedToken(marker, special=kind == "special") for marker in markers])
-    return tokenizer, Walker(tokenizer), {marker: tokenizer.token_to_id(marker) for marker in markers}
 
 
 def walk(kind, expected, answer=None, *, begin="", spelled=False, seed=0):
@@ -59,7 +48,11 @@ def test_forced_calls(kind, form, parallel):
     expected = Expected(calls=form, forced=True, parallel=parallel)
     counts = {count_calls(walk(kind, expected, seed=seed)) for seed in range(12)}
     assert min(counts) == 1
-    assert (max(counts) > 1) == (parallel and form is not LLAMA)
+    if parallel and form is not LLAMA:
+        two = form.write([{"name": name, "arguments": {"a": 1}} for name in FUNCTIONS])
+        assert count_calls(walk(kind, expected, begin=f"{two}<|end|>")) == 2
+    else:
+        assert max(counts) == 1
 
 
 @each_kind_of_marker
@@ -106,13 +99,17 @@ def test_a_constrained_answer_opens_as_the_template_writes_one(form, gap):
         assert count_calls(walk("special", replace(expected, forced=True)))
 
 
-def test_a_pattern_that_cannot_be_enforced_is_dropped_unless_the_tool_is_strict():
-    fields = {"bad": {"type": "string", "pattern": "^(?!-)[a-z]+$"}, "pattern": {"type": "string", "pattern": "^a+$"}}
-    function = {"parameters": {"properties": fields}}
-    assert arguments_schema(function)["properties"] == fields | {"bad": {"type": "string"}}
-    assert arguments_schema(function | {"strict": True})["properties"] == fields
-
-
-def test_a_tool_that_lists_no_arguments_takes_none():
-    assert arguments_schema({"parameters": {}})["additionalProperties"] is False
-    assert arguments_schema({"parameters": {"additionalProperties": True}})["additionalProperties"] is True
+@each_kind_of_marker
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (MISTRAL, '[TOOL_CALLS][{"name": "get", "arguments": {"a": 1}, "id": "a1B2c3D4e"}]'),
+        (MISTRAL_ARGS, '[TOOL_CALLS]get[CALL_ID]a1B2c3D4e[ARGS]{"a": 1}'),
+        (LLAMA, '<|python_tag|>{"name": "get", "parameters": {"a": 1}}'),
+        (GRANITE, '<tool_call>[{"name": "get", "arguments": {"a": 1}}]'),
+        (HERMES, '<tool_call>\n{"name": "get", "arguments": {"a": 1}}\n</tool_call>\n\n'),
+    ],
+)
+def test_a_forced_call_may_be_written_as_the_model_would(kind, form, text):
+    parts = walk(kind, Expected(calls=form, forced=True), begin=f"{text}<|end|>")
+    assert parts == [("call", "get"), ("arguments", '{"a": 1}')]

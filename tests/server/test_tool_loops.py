@@ -84,3 +84,21 @@ def test_a_required_call_is_whole_or_ends_with_length(client):
         endings.append(finish)
     assert endings == ["length", "length", "tool_calls"]
     assert [json.loads(arguments) for _, arguments in calls] == [{"city": "Oslo"}]
+
+
+def test_required_gives_the_calls_that_auto_gives(client):
+    def calls(question, function, choice):
+        messages, tools = [{"role": "user", "content": question}], [{"type": "function", "function": function}]
+        reply = client.chat.completions.create(
+            **GREEDY, messages=messages, tools=tools, tool_choice=choice, max_tokens=80
+        )
+        return [json.loads(call.function.arguments) for call in reply.choices[0].message.tool_calls]
+
+    lines = {"limit": {"type": "integer"}, "offset": {"type": "integer"}, "path": {"type": "string"}}
+    parameters = {"type": "object", "properties": lines, "required": ["path"]}
+    read_file = {"name": "read_file", "description": "Read lines of a file", "parameters": parameters}
+    for choice in ("auto", "required"):
+        arguments = calls("Read 20 lines of /etc/hosts starting at line 5.", read_file, choice)
+        assert arguments == [{"limit": 20, "offset": 5, "path": "/etc/hosts"}]
+    both = calls("What is the weather in Oslo and in Lima?", TOOLS[0]["function"], "required")
+    assert both == [{"city": "Oslo"}, {"city": "Lima"}]

@@ -1,6 +1,7 @@
 """Tool calls on a model whose template ignores tools."""
 
 import json
+import re
 
 import pytest
 
@@ -120,14 +121,41 @@ def test_a_limit_beyond_the_context_is_lowered(server):
     assert (reply["choices"][0]["finish_reason"], reply["usage"]["total_tokens"]) == ("length", CONTEXT)
 
 
-def test_only_a_schema_that_must_be_enforced_is_refused(server):
+def test_only_a_strict_schema_is_refused(server):
     def request(parameters, choice, **function):
         tools = [TOOLS[0], {"type": "function", "function": {"name": "f", "parameters": parameters, **function}}]
         return {"tools": tools, "tool_choice": choice, "max_tokens": 1}
 
-    misspelt = {"properties": {"a": {"type": "strng"}}}
-    unenforceable = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
-    for fields in (request(misspelt, "required"), request(unenforceable, "auto", strict=True)):
-        assert error_of(server.http.post(CHAT, json=body(CHAT, **fields)))["param"] == "tools[1]"
-    generate(server, CHAT, **request(misspelt, "auto"))
-    generate(server, CHAT, **request(unenforceable, "required"))
+    for schema in ({"type": "strng"}, {"type": "array", "uniqueItems": True}, {"type": "string", "pattern": "("}):
+        parameters = {"properties": {"a": schema}}
+        response = server.http.post(CHAT, json=body(CHAT, **request(parameters, "auto", strict=True)))
+        assert error_of(response)["param"] == "tools[1]"
+        generate(server, CHAT, **request(parameters, "required"))
+
+
+@pytest.mark.parametrize("tools", [TOOLS[:1], TOOLS[1:], TOOLS])
+def test_a_required_call_is_not_repeated(client, tools):
+    request = ASK | {"tools": tools, "tool_choice": "required", "max_tokens": 200}
+    (choice,) = client.chat.completions.create(**request).choices
+    assert (choice.finish_reason, len(choice.message.tool_calls)) == ("tool_calls", 1)
+
+
+def test_510_optional_keys_can_be_streamed(client):
+    listed = {f"p{number}": {"const": 1} for number in range(511)}
+    schema = {"type": "object", "properties": listed, "required": ["p510"], "additionalProperties": False}
+    shape = {"type": "json_schema", "json_schema": {"name": "wide", "schema": schema}}
+    request = {"model": "small", "messages": ASK["messages"], "temperature": 0, "max_tokens": 24}
+    _, _, text, _ = gist(streamed_choice(client, **request, response_format=shape))
+    assert re.match(r'{"p\d+": 1', text)
+
+
+def test_the_input_of_a_forced_custom_tool_obeys_its_grammar(server):
+    definition = 'start: "*** Begin" LF line "*** End"\nline: "+" /say "[a-z]{2}" \\\\/ LF\n%import common.LF'
+    shape = {"type": "grammar", "grammar": {"syntax": "lark", "definition": definition}}
+    tools = [{"type": "custom", "custom": {"name": "patch", "format": shape}}]
+    choice = {"type": "custom", "custom": {"name": "patch"}}
+    (call,) = generate(server, CHAT, tools=tools, tool_choice=choice, max_tokens=80)["choices"][0]["message"][
+        "tool_calls"
+    ]
+    text = call["custom"]["input"] if "custom" in call else json.loads(call["function"]["arguments"])["input"]
+    assert re.fullmatch(r'\*\*\* Begin\n\+say "[a-z]{2}" \\\n\*\*\* End', text)

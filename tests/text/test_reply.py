@@ -128,6 +128,11 @@ def test_odd_names_are_read_back(form):
     assert [part.text for part in parts[::2]] == names
 
 
+@pytest.mark.parametrize("pieces", [['<tool_call>{"a": 1}'], ['<tool_call>{"a": 1}', ""]])
+def test_it_makes_no_difference_that_the_end_comes_alone(pieces):
+    assert parse(expecting(HERMES), pieces, cut_short=True)[0] == []
+
+
 def test_text_and_arguments_are_not_held_back():
     parser = ReplyParser(expecting(HERMES))
     assert parser.push("Let me") == [("text", "Let me")]
@@ -153,7 +158,7 @@ def test_cuts_make_no_difference(form):
         cuts, cut_short = sorted(rng.choices(range(len(text) + 1), k=rng.randrange(40))), rng.random() < 0.5
         pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
         result = parse(expected, [text], cut_short)
-        assert parse(expected, pieces, cut_short) == result, text
+        assert parse(expected, pieces, cut_short) == parse(expected, [text, ""], cut_short) == result, text
         kinds = [None, *(kind for kind, _ in result[0])]
         assert all(kinds[at - 1] == "call" for at, kind in enumerate(kinds) if kind == "arguments"), text
 

@@ -8,15 +8,13 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from kvell.engine.core import Engine
-from kvell.errors import RequestError
 from kvell.sampling.params import SamplingParams
-from kvell.server.constraints import Constraint, checked, requested_constraint
+from kvell.server.constraints import requested_constraint
+from kvell.server.enforce import constrained_reply
 from kvell.server.generation import Generation, Writer
-from kvell.server.grammar import arguments_schema, reply_grammar
 from kvell.server.schemas import ChatBody, TemplateFields
 from kvell.server.tools import Toolbox, toolbox
 from kvell.server.translate import check_length, renamed, sampling_params, template_arguments
-from kvell.text.calls import CallFormat
 from kvell.text.dialect import Dialect
 from kvell.text.reply import Expected
 
@@ -60,15 +58,6 @@ class Turn:
     def generation(self, stream: bool, writer: Writer) -> Generation:
         return Generation(prompts=[self.prompt], params=self.params, stream=stream, writer=writer, turn=self)
 
-    def within(self, context: int) -> Turn:
-        """With `max_tokens` lowered to the room that the prompt leaves, as `prepare` gives it."""
-        limit, room = self.params.max_tokens, max(context - len(self.prompt), 1)
-        if limit is not None and limit <= room:
-            return self
-        # If even min_tokens has no room, the engine says so.
-        lowered = None if limit is None or self.params.min_tokens > room else room
-        return replace(self, params=replace(self.params, max_tokens=lowered), cut_by_context=True)
-
 
 def prepare(engine: Engine, body: ChatBody) -> Turn:
     params = sampling_params(body, default_max_tokens=None, logprobs=body.top_logprobs if body.logprobs else None)
@@ -80,9 +69,13 @@ def prepare(engine: Engine, body: ChatBody) -> Turn:
     expected = _expected(_dialect(engine), chat, text, answered=bool(answer), parallel=body.parallel_tool_calls)
     if any(engine.tokenizer.added_ids.get(marker) in engine.tokenizer.special_ids for marker in expected.markers):
         params = replace(params, skip_special_tokens=False)
-    params = _constrained(engine, params, expected, chat.tools, answer)
-    # Agents name a limit far beyond a small model's context.
-    return Turn(chat, prompt, params, expected, cut_by_context=False).within(engine.max_model_len)
+    params = constrained_reply(engine, params, expected, chat.tools, answer)
+
+    limit, room = params.max_tokens, max(engine.max_model_len - len(prompt), 1)
+    if limit is not None and limit > room:  # agents name one far beyond a small model's context
+        # If even min_tokens has no room, the engine says so.
+        params = replace(params, max_tokens=room if params.min_tokens <= room else None)
+    return Turn(chat, prompt, params, expected, cut_by_context=limit is None or limit > room)
 
 
 def render(engine: Engine, messages: list[Any], body: TemplateFields) -> str:
@@ -115,8 +108,7 @@ def _encode(engine: Engine, text: str) -> list[int]:
 def _expected(dialect: Dialect, chat: Chat, prompt: str, *, answered: bool, parallel: bool) -> Expected:
     box, thinking = chat.tools, dialect.thinking(prompt)
     # A call without a marker would have escaped a strict tool's grammar, as free text.
-    free_text = dialect.calls.start and not (answered or box.forced)
-    escapes = free_text and any(tool.strict for tool in box.allowed.values())
+    escapes = box.binding and dialect.calls.start and not (answered or box.forced)
     continued = chat.options["continue_final_message"]
     return Expected(
         thinking="never" if thinking == "maybe" and continued else thinking,
@@ -128,26 +120,3 @@ def _expected(dialect: Dialect, chat: Chat, prompt: str, *, answered: bool, para
         forced=box.forced,
         parallel=parallel and not box.single,
     )
-
-
-def _guides_calls(form: CallFormat | None, box: Toolbox) -> bool:
-    """Without a marker that opens the calls, a grammar could not tell them from free text."""
-    return bool(form and form.start) and (box.narrowed or any(tool.strict for tool in box.allowed.values()))
-
-
-def _constrained(
-    engine: Engine, params: SamplingParams, expected: Expected, box: Toolbox, answer: Constraint | None
-) -> SamplingParams:
-    alone = checked(engine, params, answer)  # even if it is then embedded, so that its faults are told as its own
-    embedded = answer and (expected.calls or expected.gap or expected.thinking != "never")
-    if not (box.forced or embedded or _guides_calls(expected.calls, box)):
-        return alone
-    grammar = reply_grammar(expected, box, answer, engine.tokenizer.added_ids)
-    field = answer.field if answer and not box.allowed else "tools"
-    try:
-        return checked(engine, params, Constraint(field, "grammar", grammar))
-    except RequestError as error:
-        if error.param == "tools":
-            for tool in box.allowed.values():
-                checked(engine, params, Constraint(tool.where, "json", arguments_schema(tool.function)))
-        raise

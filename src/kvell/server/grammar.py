@@ -5,45 +5,62 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from enum import IntEnum
 
 from kvell.sampling.grammar import JSON_LAYOUT
 from kvell.server.constraints import Constraint
-from kvell.server.tools import Toolbox
+from kvell.server.input_rules import input_rules
+from kvell.server.json_rules import JsonRules, quoted
+from kvell.server.json_schema import Rigour, repaired
+from kvell.server.tools import Tool, Toolbox
 from kvell.server.wire import Json
 from kvell.text.calls import CallFormat
 from kvell.text.reply import Expected
 
+_BREAK = r"/\n{1,2}/?"
 _OPEN_SHAPES = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref")
 
 
-def reply_grammar(expected: Expected, box: Toolbox, answer: Constraint | None, tokens: Mapping[str, int]) -> str:
-    """`tokens` are the tokenizer's added ones, which a grammar has to name by id."""
-    rules = _Rules(tokens)
+class Detail(IntEnum):
+    """How much is enforced of the tools that are not strict. Each is tried if the one before does not compile."""
+
+    ALL = 0
+    SHAPES = 1
+    KEYS = 2
+
+
+def reply_grammar(
+    expected: Expected, box: Toolbox, answer: Constraint | None, tokens: Mapping[str, int], detail: Detail = Detail.ALL
+) -> str:
+    """`tokens` are the tokenizer's added ones, which a grammar has to name by id. Raises `RequestError`."""
+    rules = _Rules(tokens, box, detail)
     form, endings = expected.calls, []
     if form and (box.forced or answer or not form.start):
-        endings.append(rules.calls(form, box, expected.parallel, form.start))
+        starts = " | ".join(rules.literal(start, form.markers) for start in (form.start, *form.other_starts) if start)
+        opening = f"({starts}){'' if form.start else '?'}" if starts else ""
+        endings.append(f"{opening} {rules.calls(form, expected.parallel)}")
     elif form:
-        calls = rules.calls(form, box, expected.parallel, form.start.removeprefix(form.openers[0]))
+        rest_of_start = rules.literal(form.start.removeprefix(form.openers[0]), form.markers)
+        calls = f"{rest_of_start} {rules.calls(form, expected.parallel)}"
         endings += ["TEXT?", f"{rules.text_until(form.openers, 'before_calls')} {calls}"]
     # The parser drops the gap, so it must be there, or an answer's own first space would go. A name takes its place.
-    gap, named = _quoted(expected.gap) if expected.gap else "", form and form.name_first
+    gap, named = quoted(expected.gap) if expected.gap else "", form and form.name_first
     if answer and not box.forced:
         endings.append(f"{gap if named else ''} {rules.add('answer', _expression(answer))}")
-    thought = ""
+    (opener, closer), thought = expected.reasoning, ""
     if expected.thinking != "never":
-        thought = rules.text_until((expected.reasoning.closer,), "reasoning") + r" /\n{1,2}/?"
+        thought = rules.text_until((closer,), "reasoning") + f" {_BREAK}"
     if expected.thinking == "maybe":
-        thought = f"({rules.literal(expected.reasoning.opener, (expected.reasoning.opener,))} {thought})?"
-    return "\n".join(
-        [f"start: {'' if named else gap} {thought} ({' | '.join(endings)})", r"TEXT: /(?s:.+)/", *rules.lines]
-    )
+        thought = f"({rules.literal(opener, (opener,))} {thought})?"
+    start = f"start: {'' if named else gap} {thought} ({' | '.join(endings)})"
+    return "\n".join([start, r"TEXT: /(?s:.+)/", *rules.lines])
 
 
 class _Rules:
-    def __init__(self, tokens: Mapping[str, int]) -> None:
-        self._tokens = tokens
-        self.lines: list[str] = []
+    def __init__(self, tokens: Mapping[str, int], box: Toolbox, detail: Detail) -> None:
+        self._tokens, self._box, self._detail = tokens, box, detail
+        self._json = JsonRules()
+        self.lines = self._json.lines
 
     def add(self, name: str, expression: str) -> str:
         self.lines.append(f"{name}: {expression}")
@@ -52,58 +69,61 @@ class _Rules:
     def literal(self, text: str, markers: tuple[str, ...]) -> str:
         pieces = filter(None, re.split(f"({'|'.join(map(re.escape, markers))})", text))
         return " ".join(
-            f"<[{self._tokens[piece]}]>" if piece in markers and piece in self._tokens else _quoted(piece)
+            f"<[{self._tokens[piece]}]>" if piece in markers and piece in self._tokens else quoted(piece)
             for piece in pieces
         )
 
     def text_until(self, markers: tuple[str, ...], name: str) -> str:
         """A marker counts as a token or spelled out, because the parser sees only the text."""
-        self.add(f"{name}_spelled[lazy]", f"/(?s:.*)/ ({' | '.join(map(_quoted, markers))})")
+        self.add(f"{name}_spelled[lazy]", f"/(?s:.*)/ ({' | '.join(map(quoted, markers))})")
         by_token = [f"TEXT? <[{self._tokens[marker]}]>" for marker in markers if marker in self._tokens]
         return self.add(name, " | ".join([f"{name}_spelled", *by_token]))
 
-    def calls(self, form: CallFormat, box: Toolbox, parallel: bool, start: str) -> str:
+    def calls(self, form: CallFormat, parallel: bool) -> str:
         def literal(text: str) -> str:
             return self.literal(text, form.markers)
 
-        options = []
-        for number, (name, tool) in enumerate(box.allowed.items()):
-            arguments = self.add(f"arguments_{number}", f"%json {json.dumps(arguments_schema(tool.function))}")
-            options.append(f"{literal(form.opening(name))} {arguments} {literal(form.tail)}")
-        self.add("call", " | ".join(options))
-        more = f"({literal(form.between)} call)*" if form.between and parallel else ""
-        return f"{literal(start)} call {more} {literal(form.end)}"
+        def optional_id(written: str) -> str:
+            before, _, after = written.partition("%s")
+            return f"({literal(before)} /[A-Za-z0-9]{{9}}/ {literal(after)})?" if written else ""
+
+        options, after_name = [], form.head.partition("%s")[2]
+        for number, (name, tool) in enumerate(self._box.allowed.items()):
+            head = f"{literal(form.opening(name).removesuffix(after_name))} {optional_id(form.id_after_name)}"
+            options.append(f"{head} {literal(after_name)} {self._arguments(tool, number)}")
+        self.add("call", f"({' | '.join(options)}) {optional_id(form.id_after_arguments)} {literal(form.tail)}")
+        if not (form.between and parallel):
+            return f"call {literal(form.end)}"
+        # A model that wants a new paragraph must be able to end there, or its newline commits it to another call.
+        return f"call ({literal(form.between)} call)* {literal(form.end)} {_BREAK}"
+
+    def _arguments(self, tool: Tool, number: int) -> str:
+        demanded = self._box.forced and len(self._box.allowed) == 1
+        if tool.input_grammar and (demanded or self._detail < Detail.KEYS):
+            start, lines = input_rules(*tool.input_grammar, f"input_{number}", tool.where)
+            self.lines += lines
+            return f"""{quoted('{"input": "')} {start} {quoted('"}')}"""
+        schema = arguments_schema(tool, self._detail)
+        any_order = not tool.strict or self._detail is Detail.ALL
+        return self._json.add(schema, tool.where, lenient=not tool.strict, any_order=any_order)
 
 
-def arguments_schema(function: Json) -> Json:
-    """Only a strict tool is refused for a keyword that cannot be enforced."""
-    schema = {**function["parameters"], "type": "object"}
-    if not function.get("strict"):
-        schema = _without_bad_patterns(schema)
+def arguments_schema(tool: Tool, detail: Detail) -> Json:
+    schema = {**tool.function["parameters"], "type": "object"}
     if not any(key in schema for key in _OPEN_SHAPES):
         schema["additionalProperties"] = False  # a function takes no arguments but those that it declares
-    return {**schema, "x-guidance": {**JSON_LAYOUT, "lenient": not function.get("strict")}}
-
-
-def _without_bad_patterns(schema: Any) -> Any:
-    """llguidance's lenience does not cover patterns that it cannot compile, such as look-arounds."""
-    from llguidance import LLMatcher
-
-    if isinstance(schema, list):
-        return [_without_bad_patterns(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    kept = {key: value if key in ("const", "enum") else _without_bad_patterns(value) for key, value in schema.items()}
-    if isinstance(pattern := kept.get("pattern"), str):
-        alone = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
-        if LLMatcher.validate_grammar_with_warnings(alone)[0]:
-            del kept["pattern"]
-    return kept
+    if tool.strict:
+        return repaired(schema, Rigour.STRICT, tool.where)
+    if detail is Detail.KEYS:
+        listed = schema.get("properties")
+        keys = dict.fromkeys(listed, True) if isinstance(listed, dict) else {}
+        schema = {"type": "object", "properties": keys, "required": schema.get("required")}
+    return repaired(schema, Rigour.LENIENT if detail is Detail.ALL else Rigour.SHAPES, tool.where, forgiving=True)
 
 
 def _expression(answer: Constraint) -> str:
     if answer.kind == "choice":
-        return " | ".join(map(_quoted, answer.value))
+        return " | ".join(map(quoted, answer.value))
     if answer.kind == "regex":
         escapes = {"/": r"\/", "\n": r"\n", "\\\n": r"\n"}
         return "/" + re.sub(r"(?s)\\.|[/\n]", lambda found: escapes.get(found[0], found[0]), answer.value) + "/"
@@ -111,7 +131,3 @@ def _expression(answer: Constraint) -> str:
         return f"%lark {{\n{answer.value}\n}}"
     schema = answer.value if answer.kind == "json" else {"type": "object"}
     return f"%json {json.dumps({'x-guidance': JSON_LAYOUT, **schema})}"
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

@@ -26,6 +26,11 @@ class Tool:
     def strict(self) -> bool:
         return bool(self.function.get("strict"))
 
+    @property
+    def binding(self) -> bool:
+        """Whether its arguments are to be enforced even where the call is the model's own choice."""
+        return self.strict or self.input_grammar is not None
+
 
 @dataclass(frozen=True)
 class Toolbox:
@@ -38,6 +43,10 @@ class Toolbox:
     def narrowed(self) -> bool:
         """Whether the model may call some of the tools, and not others."""
         return 0 < len(self.allowed) < len(self.offered)
+
+    @property
+    def binding(self) -> bool:
+        return any(tool.binding for tool in self.allowed.values())
 
 
 def toolbox(body: TemplateFields) -> Toolbox:

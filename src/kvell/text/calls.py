@@ -34,6 +34,10 @@ class CallFormat:
     end: str = ""
     openers: tuple[str, ...]  # the markers after which calls follow
     other_markers: tuple[str, ...] = ()
+    # What models also write, and a grammar therefore allows:
+    other_starts: tuple[str, ...] = ()
+    id_after_name: str = ""
+    id_after_arguments: str = ""
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -62,15 +66,25 @@ HERMES = CallFormat(
     openers=("<tool_call>",),
     other_markers=("</tool_call>",),
 )
-LLAMA = CallFormat(name="llama", head='{"name": "%s", "parameters": ', openers=("<|python_tag|>",))
+LLAMA = CallFormat(
+    name="llama", head='{"name": "%s", "parameters": ', openers=("<|python_tag|>",), other_starts=("<|python_tag|>",)
+)
 GRANITE = CallFormat(
     name="granite",
     start="<|tool_call|>[",
     between=", ",
     end="]",
     openers=("<|tool_call|>", "<tool_call>", "<function_call>"),  # Granite 3.1 writes all three
+    other_starts=("<tool_call>[", "<function_call>["),
 )
-MISTRAL = CallFormat(name="mistral", start="[TOOL_CALLS][", between=", ", end="]", openers=("[TOOL_CALLS]",))
+MISTRAL = CallFormat(
+    name="mistral",
+    start="[TOOL_CALLS][",
+    between=", ",
+    end="]",
+    openers=("[TOOL_CALLS]",),
+    id_after_arguments=', "id": "%s"',
+)
 MISTRAL_ARGS = CallFormat(
     name="mistral",
     start="[TOOL_CALLS]",
@@ -79,6 +93,7 @@ MISTRAL_ARGS = CallFormat(
     between="[TOOL_CALLS]",
     openers=("[TOOL_CALLS]",),
     other_markers=("[ARGS]", "[CALL_ID]"),
+    id_after_name="[CALL_ID]%s",
 )
 GLM = CallFormat(name="glm", head="%s\n", tail="", between="<|assistant|>", openers=("<|assistant|>",))
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import re
 import secrets
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from kvell.errors import ContextLengthError, RequestError
+from kvell.errors import RequestError
 from kvell.text import history
 from kvell.text.calls import GLM, HERMES, MISTRAL_THINK, RESPONSE, THINK, format_of
 from kvell.text.messages import Message, normalise
@@ -32,6 +33,7 @@ To call a tool, answer in this form, once for each call:
 </tool_call>
 Its result will come in <tool_response> tags. If no tool is needed, answer in plain text."""
 
+_REPAIR_SECONDS = 10  # of processor time, after which a failure is final
 _PROBE = "kvell_probe"
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _USER = {"role": "user", "content": "Hello"}
@@ -76,15 +78,16 @@ class Dialect:
         conversation = [self._with_reasoning(message) for message in normalise(messages, keep_developer_role=True)]
         if "enable_thinking" in options:
             options.setdefault("thinking", options["enable_thinking"])  # its name in Granite's and DeepSeek's
+        deadline = time.thread_time() + _REPAIR_SECONDS
         lossy: list[tuple[int, str]] = []
         errors: list[RequestError] = []
         repairs = self._repairs(open_ended=bool(options.get("continue_final_message")))
         while repairs:
             try:
                 prompt = self._rendered(conversation, tools, repairs[0], options)
-            except ContextLengthError:
-                raise
             except RequestError as error:
+                if time.thread_time() > deadline:  # the template has met its limit, and would again
+                    raise
                 errors.append(error)
                 if len(errors) == 1 and tools and (simpler := self._simpler(tools, options)):
                     tools = simpler

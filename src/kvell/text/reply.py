@@ -98,7 +98,7 @@ class ReplyParser:
         announced = bool((yield from scanner.accept(*form.openers))) or expected.forced
         while True:
             yield from self._calls(form, announced) if announced else self._unannounced_calls(form)
-            if announced and self._cut_short and not (yield from scanner.peek()):
+            if announced and not (yield from scanner.peek()) and self._cut_short:  # known only once the end is
                 return
             self._emit("text", scanner.passed())
             while (marker := (yield from self._prose("text", (*form.openers, *closers)))) in closers:
