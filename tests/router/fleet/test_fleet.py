@@ -108,12 +108,14 @@ def test_a_killed_replica_fails_no_request_and_comes_back(tiny_model, two_nodes,
 
 
 def test_a_local_fleet_stays_on_loopback_and_leaves_nothing_running(tiny_model, psutil):
-    with fleet(os.path.relpath(tiny_model), "--api-key", "secret", "--max-model-len", "300") as router:
+    flags = ("--api-key", "secret", "--max-model-len", "300", "--served-model-name", "*", "--log-level", "error")
+    with fleet(os.path.relpath(tiny_model), *flags) as router:
         key = {"x-api-key": "secret"}
         assert_repeats_hit(router, range(4), key)
         assert router.count("replica_events") == 2 and router.http.get("/v1/models").status_code == 401
         (card,) = router.http.get("/v1/models", headers=key).json()["data"]
         assert (card["id"], card["max_model_len"]) == (os.path.relpath(tiny_model), 300)
+        ask(router, prompt(0), key, model="any name")
 
         processes, listeners = psutil.Process(router.process.pid).children(recursive=True), set()
         for process in processes:
@@ -123,7 +125,7 @@ def test_a_local_fleet_stays_on_loopback_and_leaves_nothing_running(tiny_model, 
         assert listeners <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
         assert {server.nice() for server in servers(psutil, router.process.pid)} == {os.nice(0)}
         log = router.log()
-    assert router.process.returncode == 0 and "Traceback" not in log
+    assert router.process.returncode == 0 and "Traceback" not in log and "/v1/models: 401" not in log
     until(lambda: all(gone(psutil, process) for process in processes))
 
 

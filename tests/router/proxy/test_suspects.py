@@ -1,6 +1,7 @@
 """Requests that kill replicas."""
 
 import json
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from kvell.router.proxy.settings import Address
 from kvell.router.proxy.wire import ProxyError
 from tests.router.proxy.support import Router, Stub, over, until
 from tests.router.proxy.test_feeds import publishing
+from tests.support.server import KVELL, Server
 
 EVENT = b'data: {"choices": []}\n\n'
 FAILED = {"error": {"message": "The engine failed (ValueError: a). Restart it.", "code": "engine_stopped"}}
@@ -69,6 +71,35 @@ def test_it_is_barred_after_two_deaths_and_those_beside_it_are_served(death):
         assert [innocent.result().status_code for innocent in innocents] == [200] * 12
         assert sum(replica.dead for replica in replicas) == 2
         assert router.count("barred_total") == 3 and router.log().count("barred for 300 seconds") == 1
+
+
+FRAGILE = """
+import os, signal
+from kvell.cli import main
+from kvell.engine.core import Engine
+from kvell.engine.loop import StepLoop
+
+def prepare(self, prompts, params, *rest, prepare=Engine.prepare, **more):
+    if params.seed == 666:
+        %s
+    return prepare(self, prompts, params, *rest, **more)
+
+Engine.prepare = prepare
+main()
+"""
+
+
+@pytest.mark.parametrize("fault", ["os.kill(os.getpid(), signal.SIGKILL)", "StepLoop._turn = None"])
+def test_one_of_three_real_servers_outlives_it(tiny_model, fault):
+    servers = [Server("--threads", "1", "--disk-cache", "0", "--kv-events", "on", model=tiny_model) for _ in range(3)]
+    with ExitStack() as stack:
+        for server in servers:
+            server._command[: len(KVELL)] = [sys.executable, "-c", FRAGILE % fault]
+        router = stack.enter_context(over(*map(stack.enter_context, servers)))
+        for _ in range(3):
+            assert_barred(send(router, "a", seed=666, max_tokens=50, ignore_eos=True))
+        until(lambda: router.count("replica_up") == 1)
+        assert send(router, "a", seed=1).status_code == 200
 
 
 def test_a_client_s_own_retries_of_a_stream_count():
