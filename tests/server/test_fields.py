@@ -150,7 +150,8 @@ def test_every_field_of_vllm_and_llama_cpp_is_known(api):
 def test_no_field_has_two_verdicts(api):
     listed = [path for rule in rules_of(api) for path in rule.paths]
     assert len(listed) == len(set(listed))
-    assert not (BODIES[api].model_fields.keys() - {"metadata"}) & set(listed)  # which a response only repeats
+    only_typed = {"metadata", "best_of", "include"}
+    assert BODIES[api].model_fields.keys() & set(listed) <= only_typed
 
 
 @pytest.mark.parametrize("api", REQUESTS)

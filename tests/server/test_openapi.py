@@ -36,7 +36,8 @@ def test_bodies_are_described_as_clients_may_send_them(document):
     assert chat["properties"]["model"]["enum"] == ["tiny"]
     assert not {"tenant", "use_beam_search", "prompt_logprobs", "echo"} & chat["properties"].keys()
     assert "previous_response_id" not in schema_of(document, "/v1/responses")["properties"]
-    assert "echo" in schema_of(document, TEXT)["properties"]
+    assert {"echo", "best_of", "grammar"} <= schema_of(document, TEXT)["properties"].keys()
+    assert "include" in schema_of(document, "/v1/responses")["properties"]
     assert "text/event-stream" in document["paths"][CHAT]["post"]["responses"]["200"]["content"]
     references = set(re.findall(r'"\$ref": "#/components/schemas/([^"]+)', json.dumps(document)))
     assert references == document["components"]["schemas"].keys()

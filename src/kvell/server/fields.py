@@ -1,6 +1,6 @@
-"""What becomes of the request fields that OpenAI, Anthropic, vLLM and llama.cpp define, and that no schema reads.
+"""What becomes of the request fields that OpenAI, Anthropic, vLLM and llama.cpp define, if they are not obeyed.
 
-A field in a body's schema is obeyed. Any other that those APIs define is listed here, as harmless or as refused.
+The fields that are obeyed are in the bodies' schemas. Any other is listed here, as harmless or as refused.
 The check below, the OpenAPI document and the manual's tables all come from this list.
 """
 

@@ -143,6 +143,7 @@ class GenerationFields(Body, SamplingFields):
 
 class GenerationBody(GenerationFields):
     n: Integer = 1
+    best_of: Integer | None = None  # `fields` refuses any but n
     max_tokens: Limit | None = None
     max_completion_tokens: Count | None = None
     response_format: ResponseFormat | None = None

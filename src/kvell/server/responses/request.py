@@ -114,6 +114,7 @@ class ResponsesBody(BlocksBody):
     text: TextConfig = Field(default_factory=TextConfig)
     reasoning: ReasoningConfig = Field(default_factory=ReasoningConfig)
     metadata: dict[str, Any] = Field(default_factory=dict)
+    include: Items[str] = Field(default_factory=list)  # `fields` refuses logprobs, and the other parts never occur
 
 
 def translate(engine: Engine, body: ResponsesBody) -> Generation:
