@@ -1,6 +1,7 @@
 """What agents offer and replay, on all three APIs: it is rendered, noted or left out, and never refused."""
 
 import json
+import threading
 
 import anthropic
 import openai
@@ -13,6 +14,10 @@ from openai.types.responses import Response, ResponseStreamEvent
 from openai.types.responses import response_create_params as response_params
 from pydantic import TypeAdapter
 
+from kvell.effort import AbandonedError, Pacer, effort
+from kvell.server.body import parse_body
+from kvell.server.responses import ResponsesBody
+from kvell.text.messages import normalise
 from tests.server.calls import CHAT, CONTEXT, TEXT, anthropic_client, error_of, post, streamed_choice
 from tests.server.sdk_types import example, field, objects
 from tests.support.server import Server
@@ -314,3 +319,13 @@ def test_with_a_star_any_name_is_served_and_the_star_is_never_shown(tiny_model):
         assert post(any_name, MESSAGES, model="claude-opus-5", messages=[HI], max_tokens=1)["model"] == "last"
         assert [model["id"] for model in any_name.http.get("/v1/models").json()["data"]] == ["last", "first"]
         assert '"*"' not in any_name.http.get("/openapi.json").text
+
+
+def test_reading_a_history_stops_when_its_client_leaves():
+    left = threading.Event()
+    with effort(left, Pacer()):
+        left.set()
+        with pytest.raises(AbandonedError):
+            parse_body(b'{"input": "Hi"}', ResponsesBody)
+        with pytest.raises(AbandonedError):
+            normalise([HI], keep_developer_role=False)

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 
+from kvell.effort import checkpoint
 from kvell.errors import RequestError
 from kvell.server.fields import check_fields
 from kvell.server.schemas import AnyBody
@@ -38,7 +39,12 @@ class _HistoryDecoder(_Decoder):
     """Agents in JavaScript can cut a tool's output inside an emoji, and would send the half with every later turn."""
 
     def decode(self, s: str, *_: object) -> Any:
-        return super().decode(_SURROGATES.sub(lambda found: r"\ufffd" if found[1] else found[0], s))
+        return super().decode(_SURROGATES.sub(_mended, s))
+
+
+def _mended(escape: re.Match[str]) -> str:
+    checkpoint()
+    return r"\ufffd" if escape[1] else escape[0]
 
 
 async def read_body(request: Request) -> bytes:

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+from kvell.effort import checkpoint
 from kvell.engine.core import Engine
 from kvell.engine.outputs import Completion, TokenLogprob
 from kvell.errors import RequestError
@@ -68,6 +69,7 @@ class _Cursor:
     def advance(self, tokens: Sequence[int]) -> list[int]:
         offsets = []
         for token in tokens:
+            checkpoint()
             offsets.append(self._position)
             self._position += len(self._text.push(token))
         return offsets

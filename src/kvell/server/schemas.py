@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from kvell.effort import checkpoint
 from kvell.errors import RequestError
 from kvell.sampling.params import RANGES
 from kvell.server.fields import Api
@@ -52,6 +53,7 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, fields: object) -> object:
+        checkpoint()  # this runs for each message, block and tool
         if isinstance(fields, dict):
             return {name: value for name, value in fields.items() if value is not None}
         return fields

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from kvell.cache.keys import namespace
+from kvell.effort import checkpoint
 from kvell.engine.core import Engine
 from kvell.errors import RequestError
 from kvell.server import completions, conversation
@@ -46,7 +47,11 @@ def detokenize(engine: Engine, body: DetokenizeBody) -> Json:
             raise RequestError(f"tokens must be from 0 to {engine.vocab_size - 1}, not {token!r:.40}.", "tokens")
     # Token by token, because one long call of decode would hold the GIL throughout.
     text = TextStream(engine.tokenizer, (), skip_special_tokens=False)
-    prompt = "".join([text.push(token) for token in body.tokens]) + text.finish()
+    pieces = []
+    for token in body.tokens:
+        checkpoint()
+        pieces.append(text.push(token))
+    prompt = "".join(pieces) + text.finish()
     return {"prompt": prompt, "content": prompt}  # vLLM's name, and llama.cpp's
 
 

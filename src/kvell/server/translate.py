@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from kvell.effort import checkpoint
 from kvell.errors import ContextLengthError, RequestError
 from kvell.sampling.params import RANGES, SamplingParams
 from kvell.server.schemas import NO_LIMIT, GenerationBody, SamplingFields, TemplateFields
@@ -88,6 +89,7 @@ def _biases(given: object) -> dict[int, Any]:
 
 
 def _bias_token(key: object) -> int:
+    checkpoint()
     with suppress(ValueError):
         if isinstance(key, str) or type(key) is int:
             return int(key)

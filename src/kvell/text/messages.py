@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from kvell.effort import checkpoint
 from kvell.errors import RequestError
 
 Message = dict[str, Any]
@@ -71,6 +72,7 @@ def warn_once(text: str) -> None:
 
 
 def _readable(value: Any, outermost: bool = True) -> Any:
+    checkpoint()
     if isinstance(value, Mapping):
         kept = (
             (name, inner)
@@ -95,6 +97,7 @@ def _link_old_calls(messages: list[Message]) -> None:
 
 
 def _message(given: object, where: str) -> Message:
+    checkpoint()
     if not isinstance(given, Mapping):
         raise _invalid(where, "must be an object with a role and content")
     # Templates ask whether a field is present, so a null would be printed as "None".
@@ -122,6 +125,7 @@ def _content(content: object, where: str) -> str:
 
 
 def _part_text(part: object, where: str) -> str:
+    checkpoint()
     if isinstance(part, str):
         return part
     if not isinstance(part, Mapping):
