@@ -152,7 +152,7 @@ void Decoder::check(const Span& span, const Pool& pool) const {
   const Sampling* sampling = span.sampling;
   require(sampling && size_t(sampling->prompt_tokens) <= span.tokens.size(), "a span with outputs needs its prompt");
   require(std::ranges::all_of(sampling->stop_tokens, known) &&
-              std::ranges::all_of(sampling->logit_bias, known, &TokenValue::first),
+              std::ranges::all_of(sampling->logit_bias, known, &Bias::token),
           "a stop or biased token is outside the vocabulary");
 }
 

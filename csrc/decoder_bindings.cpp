@@ -108,11 +108,20 @@ void bind_decoder(nb::module_& module) {
   });
 
   nb::class_<Sampling>(module, "Sampling")
-      .def(nb::init<uint64_t, int, float, float, float, int, float, float, float, std::vector<TokenValue>, int,
-                    std::vector<int32_t>, int, int>(),
-           "seed"_a, "prompt_tokens"_a, "temperature"_a, "top_p"_a, "min_p"_a, "top_k"_a, "repetition_penalty"_a,
-           "presence_penalty"_a, "frequency_penalty"_a, "logit_bias"_a, "min_tokens"_a, "stop_tokens"_a, "logprobs"_a,
-           "prompt_logprobs"_a);
+      .def(
+          "__init__",
+          [](Sampling* self, uint64_t seed, int prompt_tokens, float temperature, float top_p, float min_p, int top_k,
+             float repetition, float presence, float frequency, const Vector<uint64_t>& biases, int min_tokens,
+             const Vector<int32_t>& stops, int logprobs, int prompt_logprobs) {
+            const std::span bias(reinterpret_cast<const Bias*>(biases.data()), biases.size());
+            new (self)
+                Sampling{seed,     prompt_tokens, temperature, top_p,      min_p,       top_k,    repetition,
+                         presence, frequency,     bias,        min_tokens, view(stops), logprobs, prompt_logprobs};
+          },
+          "seed"_a, "prompt_tokens"_a, "temperature"_a, "top_p"_a, "min_p"_a, "top_k"_a, "repetition_penalty"_a,
+          "presence_penalty"_a, "frequency_penalty"_a, "logit_bias"_a.noconvert(), "min_tokens"_a,
+          "stop_tokens"_a.noconvert(), "logprobs"_a, "prompt_logprobs"_a, nb::keep_alive<1, 11>(),
+          nb::keep_alive<1, 13>());
 
   nb::class_<Decoder>(module, "Decoder")
       .def(

@@ -11,16 +11,21 @@ namespace kvell {
 
 using TokenValue = std::pair<int32_t, float>;
 
-// One choice's settings; backends/step.py describes each.
+struct Bias {
+  int32_t token;
+  float value;
+};
+
+// One choice's settings; backends/step.py describes each. The spans are borrowed, since choices share them.
 struct Sampling {
   uint64_t seed;
   int prompt_tokens;
   float temperature, top_p, min_p;
   int top_k;
   float repetition_penalty, presence_penalty, frequency_penalty;
-  std::vector<TokenValue> logit_bias;
+  std::span<const Bias> logit_bias;
   int min_tokens;
-  std::vector<int32_t> stop_tokens;
+  std::span<const int32_t> stop_tokens;
   int logprobs, prompt_logprobs;  // -1: none
 };
 

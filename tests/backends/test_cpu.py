@@ -5,7 +5,7 @@ import pytest
 
 from kvell import _native
 from kvell.backends.cpu import CpuBackend
-from kvell.backends.step import Sampling, Work
+from kvell.backends.step import BIAS, Sampling, Work
 from kvell.models import load_model
 from tests.support.models import write_tiny_model
 
@@ -68,8 +68,8 @@ def test_builds_that_fuse_alike_give_the_same_bits(program, quant):
         {"tokens": TOKENS + 200},
         {"tokens": -TOKENS},
         {"sampling": Sampling(prompt_tokens=700)},
-        {"sampling": Sampling(prompt_tokens=1, logit_bias=((301, 1.0),))},
-        {"sampling": Sampling(prompt_tokens=1, stop_tokens=(-1,))},
+        {"sampling": Sampling(prompt_tokens=1, logit_bias=np.array([(301, 1.0)], BIAS))},
+        {"sampling": Sampling(prompt_tokens=1, stop_tokens=np.int32([-1]))},
     ],
 )
 def test_an_index_out_of_range_raises_before_anything_is_written(program, change):

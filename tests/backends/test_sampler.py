@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from kvell import LLM, ModelError, SamplingParams
 from kvell.backends.cpu import CpuBackend
-from kvell.backends.step import Sampling, Work
+from kvell.backends.step import BIAS, Sampling, Work
 from kvell.models import load_model
 from tests.support.models import write_tiny_model
 
@@ -55,7 +55,7 @@ def distribution(logprobs, sampling):
         {"top_k": 5},
         {"top_k": 20, "top_p": 0.8},
         {"min_p": 0.2},
-        {"logit_bias": ((9, 9.0), (41, 12.0)), "presence_penalty": 1.0, "frequency_penalty": 1.5},
+        {"logit_bias": np.array([(9, 9.0), (41, 12.0)], BIAS), "presence_penalty": 1.0, "frequency_penalty": 1.5},
     ],
     ids=str,
 )
@@ -71,21 +71,21 @@ def test_draws_follow_the_distribution(predict, logprobs, settings):
 
 def test_logprobs_are_the_raw_models(predict, logprobs):
     assert np.exp(logprobs).sum() == pytest.approx(1, abs=1e-5)
-    token, logprob, top = predict(Sampling(4, logit_bias=((7, 100.0),), temperature=0.3, logprobs=2))
+    token, logprob, top = predict(Sampling(4, logit_bias=np.array([(7, 100.0)], BIAS), temperature=0.3, logprobs=2))
     assert (token, logprob) == (7, logprobs[7])
     assert [token for token, _ in top] == np.argsort(-logprobs)[:2].tolist()
 
 
 def test_repetition_penalty_counts_the_prompt_too(predict):
-    favour_prompt = Sampling(4, logit_bias=((5, 100.0), (6, 70.0)))
+    favour_prompt = Sampling(4, logit_bias=np.array([(5, 100.0), (6, 70.0)], BIAS))
     assert predict(favour_prompt)[0] == 5
     assert predict(replace(favour_prompt, repetition_penalty=2.0))[0] == 6
 
 
 def test_stop_tokens_are_banned_until_min_tokens(predict, logprobs):
     best, second = np.argsort(-logprobs)[:2].tolist()
-    assert predict(Sampling(4, min_tokens=5, stop_tokens=(best,)))[0] == second
-    assert predict(Sampling(4, min_tokens=4, stop_tokens=(best,)))[0] == best
+    assert predict(Sampling(4, min_tokens=5, stop_tokens=np.int32([best])))[0] == second
+    assert predict(Sampling(4, min_tokens=4, stop_tokens=np.int32([best])))[0] == best
 
 
 @pytest.mark.parametrize("device", ["cpu", "torch-cpu"])

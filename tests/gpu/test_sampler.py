@@ -10,7 +10,7 @@ from kvell.backends.cpu import CpuBackend
 from kvell.backends.pytorch.backend import _output_rows
 from kvell.backends.pytorch.device import Device, Gpu
 from kvell.backends.pytorch.sampler import predict
-from kvell.backends.step import NO_TOKEN, Sampling, Work
+from kvell.backends.step import BIAS, NO_TOKEN, Sampling, Work
 from kvell.models import load_model
 from tests.ops.cases import seeded
 from tests.support.models import write_tiny_model
@@ -21,12 +21,14 @@ tokens = st.sampled_from([5, 9, 41, 300]) | st.integers(0, VOCAB - 1)
 samplings = st.builds(
     Sampling,
     prompt_tokens=st.integers(0, 10),
-    logit_bias=st.dictionaries(tokens, st.sampled_from([-100.0, 3.0, 8.0]), max_size=3).map(lambda d: (*d.items(),)),
+    logit_bias=st.dictionaries(tokens, st.sampled_from([-100.0, 3.0, 8.0]), max_size=3).map(
+        lambda d: np.fromiter(d.items(), BIAS)
+    ),
     repetition_penalty=st.sampled_from([1.0, 0.5, 3.0]),
     presence_penalty=st.sampled_from([0.0, -2.0, 1.0]),
     frequency_penalty=st.sampled_from([0.0, -2.0, 1.0]),
     min_tokens=st.integers(0, 6),
-    stop_tokens=st.sets(tokens, max_size=3).map(tuple),
+    stop_tokens=st.sets(tokens, max_size=3).map(lambda ids: np.int32([*ids])),
     temperature=st.sampled_from([1.0, 0.0, 1e-5, 0.5, 3.0, 100.0]),
     top_k=st.sampled_from([0, -1, 1, 5, VOCAB]),
     top_p=st.sampled_from([1.0, 1e-9, 0.3, 0.9]),
@@ -67,7 +69,7 @@ def test_predictions_are_those_of_the_native_sampler(native, device, spans):
 
 @pytest.mark.parametrize("spoilt", [np.nan, np.inf])
 @pytest.mark.parametrize(
-    "options", [{}, {"temperature": 1.0, "top_p": 0.5, "logprobs": 2}, {"min_tokens": 10, "stop_tokens": (7,)}]
+    "options", [{}, {"temperature": 1.0, "top_p": 0.5, "logprobs": 2}, {"min_tokens": 10, "stop_tokens": np.int32([7])}]
 )
 def test_logits_that_are_not_finite_fail_their_own_row_only(device, spoilt, options):
     logits = np.zeros((2, VOCAB), np.float32)

@@ -67,7 +67,8 @@ class CpuBackend:
 
     def _native_sampling(self, sampling: Sampling) -> _native.Sampling:
         if (native := self._samplings.get(sampling)) is None:
-            native = self._samplings[sampling] = _native.Sampling(**vars(sampling))
+            settings = vars(sampling) | {"logit_bias": sampling.logit_bias.view(np.uint64)}  # 8 bytes for each record
+            native = self._samplings[sampling] = _native.Sampling(**settings)
         return native
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -13,21 +13,22 @@ from kvell.backends.program import Experts, Linear, Program
 
 PAGE_TOKENS = 32
 NO_TOKEN = -1  # predicted when the logits are not finite
+BIAS = np.dtype([("token", np.int32), ("value", np.float32)])
 
 Prediction = tuple[int, float, tuple[tuple[int, float], ...]]  # token, its logprob, the likeliest (token, logprob)s
 
 
 @dataclass(frozen=True, eq=False)
 class Sampling:
-    """One choice's settings with every default filled in, in the order in which they act."""
+    """One choice's settings with every default filled in, in the order in which they act. Choices share the arrays."""
 
     prompt_tokens: int  # positions below this are scored, later ones sampled
-    logit_bias: tuple[tuple[int, float], ...] = ()
+    logit_bias: NDArray[np.void] = field(default_factory=lambda: np.empty(0, BIAS))  # each token once
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     min_tokens: int = 0
-    stop_tokens: tuple[int, ...] = ()  # banned until there are min_tokens
+    stop_tokens: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))  # banned until min_tokens
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0

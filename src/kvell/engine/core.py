@@ -163,7 +163,7 @@ class Engine:
         lengths = [self._output_limit(len(prompt), params) for prompt in prompts]
         shared = resolve(params, self._model.sampling_defaults, self._eos_tokens, self.vocab_size)
         terms, constraint = self._terms(params, caller), self.check_constraint(params)
-        job = Job(params, terms, frozenset(shared.stop_tokens), constraint, time.monotonic(), limit)
+        job = Job(params, terms, frozenset(shared.stop_tokens.tolist()), constraint, time.monotonic(), limit)
         root = self.root_key(caller.tenant, params.cache_salt)
         for prompt, max_tokens in zip(prompts, lengths, strict=True):
             checkpoint()

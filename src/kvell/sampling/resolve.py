@@ -6,9 +6,10 @@ import secrets
 from collections.abc import Mapping, Set
 from dataclasses import replace
 
+import numpy as np
 from blake3 import blake3
 
-from kvell.backends.step import Sampling
+from kvell.backends.step import BIAS, Sampling
 from kvell.errors import RequestError
 from kvell.sampling.params import SamplingParams
 
@@ -33,12 +34,12 @@ def resolve(params: SamplingParams, defaults: Mapping[str, float], eos_tokens: S
     top_k = min(vocab_size, defaults.get("top_k", 0) if params.top_k is None else params.top_k)
     return Sampling(
         prompt_tokens=0,
-        logit_bias=tuple((int(token), float(bias)) for token, bias in params.logit_bias.items()),
+        logit_bias=np.fromiter(params.logit_bias.items(), BIAS),
         repetition_penalty=setting("repetition_penalty"),
         presence_penalty=float(params.presence_penalty),
         frequency_penalty=float(params.frequency_penalty),
         min_tokens=int(params.min_tokens),
-        stop_tokens=tuple(token for token in stop_tokens if token < vocab_size),
+        stop_tokens=np.array([token for token in stop_tokens if token < vocab_size], np.int32),
         temperature=setting("temperature"),
         top_k=int(top_k),
         top_p=setting("top_p"),

@@ -33,8 +33,8 @@ class _Mirror(Chain):
         self._vocab_size, sampling = vocab_size, request.sampling
         self.sampling = replace(
             sampling,
-            logit_bias=tuple((token, bias) for token, bias in sampling.logit_bias if token < vocab_size),
-            stop_tokens=tuple(token for token in sampling.stop_tokens if token < vocab_size),
+            logit_bias=sampling.logit_bias[sampling.logit_bias["token"] < vocab_size],
+            stop_tokens=sampling.stop_tokens[sampling.stop_tokens < vocab_size],
             logprobs=0,
         )
 

@@ -86,8 +86,8 @@ _Entries = tuple[Sequence[int] | NDArray[Any], ArrayLike] | None  # distinct tok
 
 
 def _biases(row: Row) -> _Entries:
-    biases = dict(row.sampling.logit_bias)
-    return ([*biases], [*biases.values()]) if biases else None
+    biases = row.sampling.logit_bias
+    return (biases["token"], biases["value"]) if len(biases) else None
 
 
 def _repetitions(row: Row) -> _Entries:
