@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 import sys
 import time
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+import webencodings
 
 from kvell.cli.flags import Model
 from kvell.engine.options import DEFAULT_MODEL, EngineOptions
@@ -40,9 +40,8 @@ def generate(
 
     params = SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=seed)
     if prompt == "-":
-        data = sys.stdin.buffer.read()
         try:
-            prompt = data.decode("utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+            prompt, _ = webencodings.decode(sys.stdin.buffer.read(), "utf-8", errors="strict")
         except UnicodeDecodeError as error:
             raise RequestError(f"Standard input is not UTF-8 at byte {error.start}. Convert it with iconv.") from None
     with LLM(model, **vars(options)) as llm:

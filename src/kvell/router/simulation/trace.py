@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import msgspec
+import webencodings
 
 from kvell.errors import OptionError
 
@@ -73,8 +73,7 @@ def _text(path: Path) -> str:
         raise OptionError(f"Cannot read {path}: {error.strerror}.") from None
     if data.startswith(b"\x1f\x8b"):
         raise OptionError(f"{path} is compressed. Unpack it with gunzip.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8", errors="replace")
+    return str(webencodings.decode(data, "utf-8", errors="replace")[0])
 
 
 def _parse(text: str, block_tokens: int) -> _Line:
