@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from kvell import _native
 from kvell.backends.base import Limits, Pages, Progress, unwatched
 from kvell.backends.fingerprint import Fingerprint
-from kvell.backends.machine import available_memory, usable_cores
 from kvell.backends.program import Attention, Block, Floats, GatedMlp, Linear, Norm, Program
 from kvell.backends.step import Cost, PageLayout, Prediction, Sampling, Work
 from kvell.errors import OptionError
+from kvell.machine import available_memory, usable_cores
 
 
 class CpuBackend:

@@ -56,7 +56,7 @@ def fleet(
     log_level: LogLevel = Level.INFO,
 ) -> None:
     """Run several servers on Ray Serve, behind the router. Needs the ray extra."""
-    from kvell.backends.machine import usable_cores
+    from kvell.machine import usable_cores
     from kvell.router.fleet.cluster import connected, gpu_count, threads_for
     from kvell.router.fleet.process import Launch
     from kvell.router.proxy.runner import run

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvell.backends.base import Limits
-from kvell.backends.machine import available_memory, usable_cores
 from kvell.errors import OptionError
 from kvell.kernels import plain
 from kvell.kernels.tiles import AttentionPlan
+from kvell.machine import available_memory, usable_cores
 
 logger = logging.getLogger("kvell")
 

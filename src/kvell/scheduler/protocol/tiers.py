@@ -9,7 +9,6 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from kvell.backends.machine import available_memory
 from kvell.cache.disk.folder import Folder
 from kvell.cache.disk.store import DiskTier
 from kvell.cache.eviction import Stamp
@@ -17,6 +16,7 @@ from kvell.cache.host import HostTier
 from kvell.cache.keys import Key, Label
 from kvell.cache.tier import Bytes, Tier
 from kvell.errors import OptionError
+from kvell.machine import available_memory
 from kvell.scheduler.protocol.settings import Settings, layout_of
 
 logger = logging.getLogger("kvell")
