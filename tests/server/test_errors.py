@@ -89,6 +89,15 @@ def test_an_oversized_body_gets_413_with_the_limit(server):
         assert limit in error_of(server.http.post(TEXT, json={"logit_bias": value}), 413)["message"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_signs_inside_strings_do_not_count_towards_the_limits(server, encoding):
+    output = json.dumps([{"path": "C:\\"}] * 140_000)
+    history = json.dumps({"messages": [{"role": "user", "content": output}]}).encode(encoding)
+    assert error_of(server.http.post(CHAT, content=history))["code"] == "context_length_exceeded"
+    after_escapes = json.dumps({"prompt": '"\\', "logit_bias": [[]] * 120_000}).encode(encoding)
+    assert "120000" in error_of(server.http.post(TEXT, content=after_escapes), 413)["message"]
+
+
 @pytest.mark.parametrize("route", [TEXT, CHAT])
 def test_a_huge_text_is_refused_without_being_counted(server, route):
     text = "word " * 10**6

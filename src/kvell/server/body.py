@@ -6,6 +6,7 @@ import json
 import re
 from typing import Any
 
+import numpy as np
 from pydantic import ValidationError
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
@@ -17,7 +18,7 @@ from kvell.server.schemas import AnyBody
 from kvell.server.wire import BodyTooLargeError
 
 MAX_BODY_BYTES = 8 * 2**20
-# Parsing holds the GIL, for a time that follows these counts. Counting the signs, even inside strings, is far quicker.
+# Parsing holds the GIL, for a time that follows these counts. Counting their signs is far quicker.
 _LIMITS = (
     (1_000_000, "JSON values", b",[{"),
     (270_000, "JSON keys", b":"),  # room for a bias on every token
@@ -32,7 +33,9 @@ class _Decoder(json.JSONDecoder):
     """Parses what `json.loads` has decoded, with a parser that limits nesting and digits."""
 
     def decode(self, s: str, *_: object) -> Any:
-        return from_json(s.encode(), cache_strings=False)  # NaN is let through, so that its field can be named
+        if _excess(data := s.encode()) and (limit := _excess(_without_strings(data))):
+            raise BodyTooLargeError(f"The request body has more than the limit of {limit}.")
+        return from_json(data, cache_strings=False)  # NaN is let through, so that its field can be named
 
 
 class _HistoryDecoder(_Decoder):
@@ -60,11 +63,10 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse_body(body: bytes, schema: type[AnyBody]) -> AnyBody:
-    for limit, things, signs in _LIMITS:
-        if sum(map(body.count, signs)) > limit:
-            raise BodyTooLargeError(f"The request body has more than the limit of {limit} {things}.")
     try:
         fields = json.loads(body, cls=_Decoder if schema.api == "completions" else _HistoryDecoder)
+    except BodyTooLargeError:
+        raise
     except UnicodeDecodeError as error:
         raise RequestError(f"The request body is not valid UTF-8 at byte {error.start}.") from None
     except ValueError as error:
@@ -81,6 +83,16 @@ def parse_body(body: bytes, schema: type[AnyBody]) -> AnyBody:
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         raise BodyTooLargeError(f"The request body is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB.")
+
+
+def _excess(data: bytes) -> str | None:
+    return next((f"{most} {things}" for most, things, signs in _LIMITS if sum(map(data.count, signs)) > most), None)
+
+
+def _without_strings(data: bytes) -> bytes:
+    """A tool's output can be full of brackets. NumPy does this without the GIL, unlike a regular expression."""
+    signs = np.frombuffer(data.replace(rb"\\", b"..").replace(rb"\"", b".."), np.uint8)
+    return signs[~np.logical_xor.accumulate(signs == ord('"'))].tobytes()
 
 
 def _first_fault(error: ValidationError) -> RequestError:

@@ -46,7 +46,7 @@ def reply_grammar(
     # The parser drops the gap, so it must be there, or an answer's own first space would go. A name takes its place.
     gap, named = quoted(expected.gap) if expected.gap else "", form and form.name_first
     if answer and not box.forced:
-        endings.append(f"{gap if named else ''} {rules.add('answer', _expression(answer))}")
+        endings.append(f"{gap if named else ''} {rules.answer(answer)}")
     (opener, closer), thought = expected.reasoning, ""
     if expected.thinking != "never":
         thought = rules.text_until((closer,), "reasoning") + f" {_BREAK}"
@@ -65,6 +65,10 @@ class _Rules:
     def add(self, name: str, expression: str) -> str:
         self.lines.append(f"{name}: {expression}")
         return name
+
+    def answer(self, answer: Constraint) -> str:
+        # As one terminal, the parser has nothing to do for each string of a choice.
+        return self.add("CHOICE" if answer.kind == "choice" else "answer", _expression(answer))
 
     def literal(self, text: str, markers: tuple[str, ...]) -> str:
         pieces = filter(None, re.split(f"({'|'.join(map(re.escape, markers))})", text))

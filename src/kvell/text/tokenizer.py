@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from kvell.effort import checkpoint
 from kvell.errors import ContextLengthError, RequestError
 from kvell.text.files import named_tokens, read_settings
 from kvell.text.loading import load_backend, size_of
@@ -127,6 +128,7 @@ class Tokenizer:
     def _is_far_beyond(self, text: str, limit: int) -> bool:
         count = 0
         for start in range(0, len(text), _WINDOW):
+            checkpoint()
             window = text[start : start + _WINDOW]
             # The floor bounds the work for characters that the tokenizer drops or fuses.
             count += max(len(self._encode(window, False)), len(window) // _MOST_CHARACTERS_PER_TOKEN)
