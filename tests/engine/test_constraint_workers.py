@@ -3,6 +3,8 @@
 import itertools
 import os
 import signal
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -53,6 +55,13 @@ def test_a_stalled_constraint_holds_up_nobody_and_keeps_its_bits(llm):
     finally:
         os.kill(follower, signal.SIGCONT)
     assert [each for piece in (*pieces, *stream) for each in piece.logprobs] == wanted.logprobs
+
+
+def test_the_engines_own_process_never_loads_the_grammar_library(tiny_model):
+    script = f"""import sys, kvell
+with kvell.LLM({str(tiny_model)!r}) as llm:
+    print(llm.generate("a", {{"structured_outputs": {{"choice": ["yes"]}}}})[0].text, "llguidance" in sys.modules)"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "yes False\n"
 
 
 def test_a_crash_fails_one_request(llm):

@@ -19,6 +19,8 @@ TEXTS = [
 
 
 def assert_same_ids(ours, oracle):
+    for_grammars = tokenizers.Tokenizer.from_str(ours.to_json())
+    assert json.loads(for_grammars.to_str()) == json.loads(ours._backend.to_str())
     for text in TEXTS:
         for special in (True, False):
             ids = ours.encode(text, special)

@@ -8,6 +8,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
@@ -22,8 +23,8 @@ _FIRST_NAMES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", 
 _CLASS_IGNORED = ("mistral", "mixtral", "ministral", "granite", "granitemoe", "glm", "glm4")
 
 
-def load_backend(folder: Path, settings: dict[str, Any], rows: float = math.inf) -> Any:
-    """A `tokenizers.Tokenizer`. `rows` is the number of ids that the model has weights for."""
+def load_backend(folder: Path, settings: dict[str, Any], rows: float = math.inf) -> tuple[Any, str]:
+    """A `tokenizers.Tokenizer`, and the text that it was made from. The model has weights for `rows` ids."""
     path = folder / "tokenizer.json"
     if not path.exists():
         raise ModelError(
@@ -42,7 +43,23 @@ def load_backend(folder: Path, settings: dict[str, Any], rows: float = math.inf)
         _space_as_configured(backend, settings)
     _add_declared_tokens(backend, folder, settings, rows)
     _add_special_tokens(backend, settings, rows)
-    return backend
+    return backend, source
+
+
+def document_of(backend: Any, source: str) -> dict[str, Any]:
+    """The tokenizer.json of a loaded backend, for msgspec to encode.
+
+    The library's `to_str` holds the GIL for a quarter of a second with 150,000 tokens. Loading leaves the vocabulary
+    as it is, so that is taken from the source, unparsed.
+    """
+    document: dict[str, Any] = msgspec.json.decode(source, type=dict[str, msgspec.Raw])
+    for name in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+        document[name] = None if (part := getattr(backend, name)) is None else msgspec.Raw(part.__getstate__())
+    added = [
+        {"id": token, **{name: getattr(entry, name) for name in ("content", *_FLAGS)}}
+        for token, entry in sorted(backend.get_added_tokens_decoder().items())
+    ]
+    return document | {"added_tokens": added, "truncation": None, "padding": None}
 
 
 def _add_declared_tokens(backend: Any, folder: Path, settings: dict[str, Any], rows: float) -> None:

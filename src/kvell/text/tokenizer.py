@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
+
 from kvell.effort import checkpoint
 from kvell.errors import ContextLengthError, RequestError
 from kvell.text.files import named_tokens, read_settings
-from kvell.text.loading import load_backend, size_of
+from kvell.text.loading import document_of, load_backend, size_of
 
 logger = logging.getLogger("kvell")
 
@@ -34,7 +35,7 @@ class Tokenizer:
     def __init__(self, folder: Path, rows: float = math.inf) -> None:
         """`rows` is the number of ids that the model has weights for, which adding tokens does not raise by itself."""
         settings = read_settings(folder)
-        self._backend, self._rows = load_backend(folder, settings, rows), rows
+        (self._backend, self._source), self._rows = load_backend(folder, settings, rows), rows
         self.vocab_size: int = size_of(self._backend)
         added = {token: entry for token, entry in self._backend.get_added_tokens_decoder().items() if token < rows}
         eos = self._backend.token_to_id(text) if (text := named_tokens(settings).get("eos_token")) else None
@@ -95,15 +96,12 @@ class Tokenizer:
 
     def to_json(self) -> str:
         """For grammars: the tokens that the model can write, each of which decodes to its `token_bytes`."""
-        text: str = self._backend.to_str()
-        if self.vocab_size <= self._rows and not self._words:
-            return text
-        document = json.loads(text)
+        document = document_of(self._backend, self._source)
         document["added_tokens"] = [entry for entry in document["added_tokens"] if entry["id"] < self._rows]
         for entry in document["added_tokens"]:
             if entry["id"] in self._words and not entry["special"]:
                 entry["content"] = "".join(_CHARACTER_OF_BYTE[byte] for byte in self._words[entry["id"]])
-        return json.dumps(document)
+        return msgspec.json.encode(document).decode()
 
     def explain_surplus(self, token: object) -> str:
         """Sentences to append to a message if `token` is one that the model has no weights for, or else nothing."""
