@@ -24,6 +24,7 @@ def shaped(schema):
     ("fields", "pattern"),
     [
         (shaped(SCHEMA), OBJECT),
+        (shaped(SCHEMA | {"not": {"required": ["b"]}}), OBJECT),
         ({"structured_outputs": {"json": SCHEMA, "regex": None}}, OBJECT),
         ({"structured_outputs": {"choice": ["yes", "no"]}, "response_format": {"type": "text"}}, "yes|no"),
         ({"structured_outputs": {"grammar": 'start: "x" /[0-9]/'}}, "x[0-9]"),

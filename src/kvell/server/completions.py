@@ -12,7 +12,8 @@ from kvell.engine.core import Engine
 from kvell.engine.outputs import Completion, TokenLogprob
 from kvell.errors import RequestError
 from kvell.server.choices import ChoicesWriter
-from kvell.server.constraints import checked, requested_constraint
+from kvell.server.constraints import requested_constraint
+from kvell.server.enforce import constrained
 from kvell.server.generation import Generation
 from kvell.server.logprobs import completion_logprobs
 from kvell.server.schemas import CompletionBody
@@ -42,7 +43,7 @@ def translate(engine: Engine, body: CompletionBody) -> Generation:
     )
     return Generation(
         prompts=prompts,
-        params=checked(engine, params, requested_constraint(body)),
+        params=constrained(engine, params, requested_constraint(body)),
         stream=body.stream,
         writer=_CompletionWriter(engine.tokenizer, body, given, prompts),
     )
