@@ -21,7 +21,7 @@ def chained_rules(length: int, first: str = "start", sign: str = ":") -> str:
 def requests(vocab_size: int, long_prompt: int) -> dict[str, Json]:
     """By name, the fields that join a short prompt. `long_prompt` is in tokens."""
     wide = {"type": "object", "properties": {f"p{n}": {"type": "integer"} for n in range(510)}}
-    large = {"enum": ["yes", "no"], "description": "x" * 1_000_000}
+    large = {"enum": [f"{n} {'x' * 92}" for n in range(10_000)]}
     many = {"prompt": ["a"] * 8, "n": 128}
     return {
         "1,000 chained $refs": {"guided_json": chained_refs(1000)},

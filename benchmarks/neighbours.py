@@ -1,4 +1,7 @@
-"""The longest pause of one stream, and the slowest /health, beside each costly request of `hostile.py`."""
+"""The longest pause of one stream, and the slowest /health, beside each costly request of `hostile.py`.
+
+It exits with 1 if a pause passes the server's default target.
+"""
 
 import argparse
 import http.client
@@ -14,6 +17,7 @@ from typing import Any
 from hostile import requests
 from server import Server
 
+TARGET_SECONDS = 0.25
 STAY_SECONDS = 6  # then the costly request's client leaves
 AFTER_SECONDS = 1  # since cleaning up may be costly too
 
@@ -61,7 +65,7 @@ def costly(port: int, body: bytes) -> str:
         return str(response.status)
 
 
-def beside(port: int, fields: dict[str, Any], clients: int) -> str:
+def beside(port: int, fields: dict[str, Any], clients: int) -> tuple[float, float, str]:
     body = json.dumps({"prompt": "a", "max_tokens": 200, "stream": True} | fields, separators=(",", ":")).encode()
     started, done = threading.Event(), threading.Event()
     with ThreadPoolExecutor(2 + clients) as threads:
@@ -70,7 +74,7 @@ def beside(port: int, fields: dict[str, Any], clients: int) -> str:
         outcomes = {*threads.map(costly, [port] * clients, [body] * clients)}
         time.sleep(AFTER_SECONDS)
         done.set()
-        return f"{pause.result() * 1000:5.0f} ms {slowest.result() * 1000:5.0f} ms  {', '.join(sorted(outcomes))}"
+        return pause.result(), slowest.result(), ", ".join(sorted(outcomes))
 
 
 def main() -> None:
@@ -82,9 +86,13 @@ def main() -> None:
     options = parser.parse_args()
     command = f"{sys.executable} -m kvell serve {options.model} --port {{port}} --cache-dir {{dir}}"
     with Server(f"{command} --api-key calm --api-key costly", key="calm") as server:
+        longest = 0.0
         print(f"{'':40}    pause  /health  outcome")
         for name, fields in ({"a plain request": {}} | requests(options.vocab_size, options.long_prompt)).items():
-            print(f"{name:40} {beside(server.port, fields, options.clients)}", flush=True)
+            pause, slowest, outcomes = beside(server.port, fields, options.clients)
+            print(f"{name:40} {pause * 1000:5.0f} ms {slowest * 1000:5.0f} ms  {outcomes}", flush=True)
+            longest = max(longest, pause)
+    sys.exit(longest > TARGET_SECONDS)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,13 @@ def test_every_way_of_calling_gives_the_same_answer(llm):
     assert [token for piece in pieces for token in piece.token_ids] == wanted.token_ids
 
 
+def test_a_requests_choices_hold_one_copy_of_its_biases_and_stop_tokens(llm):
+    params = SamplingParams(n=3, logit_bias={5: 1.0}, stop_token_ids=[6], max_tokens=1)
+    samplings = [choice.sampling for choice in llm._engine.prepare([[7], [8]], params).choices]
+    assert len(samplings) == 6
+    assert len({id(each.logit_bias) for each in samplings}) == len({id(each.stop_tokens) for each in samplings}) == 1
+
+
 def test_threads_share_the_engine_without_changing_a_bit(llm):
     prompts = [list(range(3, 4 + 19 * i)) for i in range(12)]
     params = [SamplingParams(seed=i, max_tokens=40, logprobs=1, presence_penalty=0.5) for i in range(12)]

@@ -20,7 +20,8 @@ from tests.support.server import Server
 pytestmark = needs_proc
 
 CONTEXT = 131_072
-HOSTILE = requests(320, 120_000)
+VOCAB = 49_152
+HOSTILE = requests(VOCAB, 120_000)
 CALM = {"prompt": "a", "max_tokens": 40, "ignore_eos": True, "temperature": 0}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5}
 REPLY = {"role": "assistant", "content": "Yes?"}
@@ -37,7 +38,7 @@ SLOW_TEMPLATE = (  # quadratic, as real ones are
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    folder = write_tiny_model(tmp_path_factory.mktemp("long"), max_position_embeddings=CONTEXT)
+    folder = write_tiny_model(tmp_path_factory.mktemp("long"), max_position_embeddings=CONTEXT, vocab_size=VOCAB)
     (folder / "chat_template.jinja").write_text(SLOW_TEMPLATE)
     flags = "--api-key", "calm", "--api-key", "costly", "--max-model-len", str(CONTEXT), "--served-model-name", "tiny"
     with Server(*flags, model=folder, launcher=(sys.executable, "-c", PATCHED)) as running:
@@ -88,12 +89,23 @@ def test_a_wide_constraint_works(server, name):
 
 @pytest.mark.parametrize("name", [name for name in HOSTILE if "1,024 choices" in name or "n 16" in name])
 def test_others_are_served_beside_many_choices_which_share_what_they_can(server, name):
+    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # forgets the peak so far
     before, body = memory(server, "VmHWM"), {"prompt": "a", "max_tokens": 2000, "logit_bias": {"2": -100}}
     with sent(server, "/v1/completions", body | HOSTILE[name] | {"ignore_eos": True, "stream": True}) as connection:
         assert connection.recv(12) == b"HTTP/1.1 200"
         assert_others_are_served(server)
     eventually(lambda: not server.metric("vllm:num_requests_running") and not workers(server.process.pid, 3))
     assert memory(server, "VmHWM") - before < 300 * 2**20
+
+
+def test_a_stream_goes_on_while_another_tenants_masks_never_come(server):
+    body = CALM | HOSTILE["an ambiguous grammar, n 16"] | {"max_tokens": 2000, "stream": True, "logit_bias": {2: -100}}
+    with sent(server, "/v1/completions", body):
+        (follower,) = eventually(lambda: workers(server.process.pid, 3))
+        os.kill(follower, signal.SIGSTOP)
+        assert_others_are_served(server)
+        assert server.metric("vllm:num_requests_running")
+    eventually(lambda: not workers(server.process.pid, 3))
 
 
 def test_compiling_holds_up_nobody_and_stops_when_the_clients_leave(server):
@@ -131,12 +143,15 @@ def test_rendering_holds_up_nobody_and_stops_when_the_clients_leave(server):
 
 @pytest.mark.parametrize(
     ("path", "ping"),
-    [("/v1/chat/completions", b": ping\n\n"), ("/v1/messages", b'event: ping\ndata: {"type":"ping"}\n\n')],
+    [
+        ("/v1/chat/completions", b": ping\n\n"),
+        ("/v1/responses", b": ping\n\n"),
+        ("/v1/messages", b'event: ping\ndata: {"type":"ping"}\n\n'),
+    ],
 )
 def test_a_silent_stream_is_kept_alive(server, path, ping):
-    with sent(
-        server, path, CHAT | {"stream": True, "messages": [*CHAT["messages"], REPLY] * 50 + CHAT["messages"]}
-    ) as connection:
+    turns = [*CHAT["messages"], REPLY] * 50 + CHAT["messages"]
+    with sent(server, path, {"stream": True, "input" if "responses" in path else "messages": turns}) as connection:
         received = b""
         while received.count(ping) < 2:  # its prompt takes minutes
             received += (data := connection.recv(2**16))
