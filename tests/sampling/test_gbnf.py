@@ -1,10 +1,14 @@
 import os
 import re
+import threading
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvell import SamplingParams
+from kvell.effort import AbandonedError, Pacer, effort
+from kvell.errors import RequestError
 from kvell.sampling.depth import check_grammar
 from kvell.sampling.gbnf import as_lark
 from tests.support.constraints import Walker, byte_tokenizer
@@ -85,3 +89,35 @@ def test_recursion_and_special_tokens():
 def test_a_fault_is_named(grammar, words):
     with pytest.raises(ValueError, match=words):
         as_lark(grammar)
+
+
+def test_a_grammar_over_a_mebibyte_is_refused_before_it_is_read():
+    assert as_lark('root ::= "a" #'.ljust(2**20, "x")) == as_lark('root ::= "a"')
+    with pytest.raises(ValueError, match="longer than 1048576 characters"):
+        as_lark("root ::= ) #".ljust(2**20 + 1, "x"))  # reading it would find the bracket
+
+
+@pytest.mark.parametrize("kind", ["grammar", "regex", "choice", "json"])
+def test_no_constraint_may_exceed_a_mebibyte_in_bytes(kind):
+    def params(text):
+        value = {"choice": [text], "json": {"const": text}}.get(kind, text)
+        return SamplingParams(structured_outputs={kind: value})
+
+    assert kind in params("a" * (2**20 - 32)).structured_outputs
+    with pytest.raises(RequestError, match=r"structured_outputs .* longer than 1048576 bytes"):
+        params("é" * 2**19)
+
+
+def test_conversion_stops_once_the_client_has_left():
+    class LeavesMeanwhile(threading.Event):
+        looks = 0
+
+        def is_set(self):
+            self.looks += 1
+            return self.looks > 5
+
+    chain = "root ::= r0\n" + "".join(f'r{number} ::= "a" r{number + 1}\n' for number in range(2000))
+    with effort(threading.Event(), Pacer()):
+        assert as_lark(chain + 'r2000 ::= "b"').startswith("start:")
+    with effort(LeavesMeanwhile(), Pacer()), pytest.raises(AbandonedError):
+        as_lark(chain + "r2000 ::= )")  # it never gets as far as the bracket

@@ -5,7 +5,7 @@ import json
 import resource
 import socket
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from urllib.parse import urlsplit
 
 import httpx
@@ -13,7 +13,7 @@ import pytest
 
 from kvell.cli.listening import served_names
 from tests.router.proxy.support import Router, ask, over, prompt, until
-from tests.server.calls import TEXT, body
+from tests.server.calls import CHAT, TEXT, body, generate, post
 from tests.support.server import Server
 
 KEY = {"authorization": "Bearer the-key"}
@@ -162,3 +162,22 @@ def test_the_soft_limit_on_files_is_raised_and_the_hard_one_does_no_lasting_dama
             ask(router, prompt(seed))
             assert ask(router, prompt(seed)).cached == 192
         until(lambda: router.count("index_blocks") >= 12)
+
+
+@pytest.mark.skipif(0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 200, reason="too few files may be open")
+def test_a_first_chat_at_the_limit_on_files_spoils_no_later_one(tiny_model):
+    messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "U"}]
+    with limited(Server(*SMALL, model=tiny_model), 150, 150) as server:
+        for route, fields in ((CHAT, {"messages": messages}), (TEXT, {"guided_choice": ["yes"]})):
+            with ExitStack() as stack:
+                early = stack.enter_context(closing(http.client.HTTPConnection(urlsplit(server.url).netloc)))
+                early.connect()
+                assert not all(answers(stack.enter_context(connect(server))) for _ in range(160))
+                early.request("POST", route, json.dumps(body(route, **fields)))
+                status = early.getresponse().status
+                assert status in (200, 429, 500, 503)  # not a 400, since the request is not to blame
+            until(lambda: answers(connect(server)))
+        tokens = post(server, f"{CHAT}/render", messages=messages)["token_ids"]
+        turns = "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\n"
+        assert post(server, "/detokenize", tokens=tokens)["prompt"] == turns
+        assert generate(server, CHAT, guided_choice=["yes"])["choices"][0]["message"]["content"] == "yes"

@@ -282,18 +282,20 @@ def test_a_template_that_takes_nothing_gives_its_own_reason(dialect):
         dialect(refuse("effort == 'odd'") + turns()).render([USER], tools=TOOLS, effort="odd")
 
 
-def test_a_passing_failure_is_not_taken_for_the_templates_answer(dialect, monkeypatch):
-    template, render, failures = dialect(NEMO), ChatTemplate.render, []
+@pytest.mark.parametrize("failure", [OSError("Too many open files"), MemoryError()], ids=["files", "memory"])
+def test_a_passing_failure_is_not_taken_for_the_templates_answer(dialect, monkeypatch, failure):
+    source, failures = "{{ strftime_now('') }}" + NEMO, []
 
-    def flaky(*given, **named):
+    def flaky(_format):
         if failures:
             raise failures.pop()
-        return render(*given, **named)
+        return ""
 
-    monkeypatch.setattr(ChatTemplate, "render", flaky)
-    for use in (lambda: dialect(NEMO), lambda: template.render([SYSTEM, USER])):
-        failures.append(OSError("Too many open files"))
-        with pytest.raises(OSError, match="Too many"):
+    monkeypatch.setattr("kvell.text.jinja._format_now", flaky)
+    template = dialect(source)
+    for use in (lambda: dialect(source), lambda: template.render([SYSTEM, USER])):
+        failures.append(failure)
+        with pytest.raises(type(failure)):
             use()
     assert template.render([SYSTEM, USER]) == "S|user:U"
 
