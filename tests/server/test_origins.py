@@ -107,8 +107,7 @@ def test_behind_a_proxy_no_answer_redirects_or_holds_a_plain_url(replica, front,
     for method, path in {*routes, ("GET", "/"), ("GET", "/openapi.json")}:
         fields = next((bodies[start] for start in bodies if path.startswith(start)), None)
         response = front.http.request(method, path + ending, json=fields, headers=proxied)
-        in_a_name = ending and path == "/v1/models/tiny"  # where a slash is part of the name
-        assert response.status_code == (404 if in_a_name else 200), path
+        assert response.status_code == 200, path
         assert "location" not in response.headers, path
         headers = [value for name, value in response.headers.items() if name != "x-kvell-replica"]
         text = "\n".join([*headers, response.text]).replace(SVG_NAMESPACE, "")

@@ -175,7 +175,7 @@ def test_a_first_chat_at_the_limit_on_files_spoils_no_later_one(tiny_model):
                 assert not all(answers(stack.enter_context(connect(server))) for _ in range(160))
                 early.request("POST", route, json.dumps(body(route, **fields)))
                 status = early.getresponse().status
-                assert status in (200, 429, 500, 503)  # not a 400, since the request is not to blame
+                assert status in (200, 429)  # not a 400, since the request is not to blame
             until(lambda: answers(connect(server)))
         tokens = post(server, f"{CHAT}/render", messages=messages)["token_ids"]
         turns = "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\n"

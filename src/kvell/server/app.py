@@ -96,7 +96,9 @@ class _Service:
         return json_response({"object": "list", "data": [self._model_card(name) for name in names], **page})
 
     async def model(self, request: Request) -> Response:
-        return json_response(self._model_card(self.check_model(request.path_params["name"])))
+        name = request.path_params["name"]
+        name = name if self._settings.serves(name) else name.removesuffix("/")  # a folder's name may end in one
+        return json_response(self._model_card(self.check_model(name)))
 
     async def health(self, request: Request) -> Response:
         if not self._engine.healthy:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from starlette.routing import Route
 
 from kvell.effort import AbandonedError, Pacer, checkpoint, effort
 from kvell.engine.core import Engine
+from kvell.errors import QueueFullError
 from kvell.server.answer import Answer, wait_for_disconnect
 from kvell.server.auth import tenant_of
 from kvell.server.body import parse_body, read_body
@@ -66,8 +68,13 @@ class Intake:
         tenant, large, left = tenant_of(request.scope), len(data) > LARGE_BODY_BYTES, threading.Event()
 
         def work() -> Response:
-            with effort(left, self._pacer):
-                return prepare(data, tenant)
+            try:
+                with effort(left, self._pacer):
+                    return prepare(data, tenant)
+            except OSError as error:  # a module that is imported on first use needs a descriptor
+                if error.errno not in (errno.EMFILE, errno.ENFILE):
+                    raise
+                raise QueueFullError("The server has too many open files. Try again later.") from None
 
         watch = asyncio.create_task(wait_for_disconnect(request.receive))
         watch.add_done_callback(lambda _: left.set())  # also when it is cancelled, as at shutdown
