@@ -32,6 +32,7 @@ EXPERTS = {"num_experts_per_tok": 3}
 GAINS = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 0.6}
 WINDOW = {"use_sliding_window": True, "sliding_window": 70}
 FAMILIES = {
+    "llama": ("llama", {"attention_bias": True}),
     "qwen2": ("qwen2", {}),
     "qwen2, one layer windowed": ("qwen2", WINDOW | {"max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 40}),
