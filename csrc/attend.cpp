@@ -1,6 +1,7 @@
 #include "attend.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace kvell {
 namespace {
@@ -16,9 +17,14 @@ int Attender::visible_keys(const Tile& tile, int row) const {
   return std::max(0, tile.lengths.keys - tile.lengths.queries + query + 1);
 }
 
-size_t Attender::offset(const Tile& tile, int row, size_t stride) const {
-  const size_t group = shape_.heads / shape_.kv_heads, pair = tile.first_pair + row;
-  return (tile.first_query + pair / group) * stride + (tile.kv_head * group + pair % group) * shape_.head_dim;
+int Attender::head_of(const Tile& tile, int row) const {
+  const size_t group = shape_.heads / shape_.kv_heads;
+  return tile.kv_head * group + (tile.first_pair + row) % group;
+}
+
+size_t Attender::offset(const Tile& tile, int row, size_t stride, size_t width) const {
+  const size_t query = (tile.first_pair + row) / (shape_.heads / shape_.kv_heads);
+  return (tile.first_query + query) * stride + head_of(tile, row) * width;
 }
 
 void Attender::plan(std::span<const SequenceLengths> sequences) {
@@ -30,8 +36,9 @@ void Attender::plan(std::span<const SequenceLengths> sequences) {
     for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
       for (size_t first = 0; first < pairs; first += kTileRows) {
         const int rows = std::min<size_t>(kTileRows, pairs - first);
-        Tile tile{sequence, kv_head, sequences[sequence], first_query, first, rows, 0};
-        tile.segments = std::max<int>(1, divide_up(visible_keys(tile, rows - 1), kSegmentTokens));
+        Tile tile{sequence, kv_head, sequences[sequence], first_query, first, rows};
+        if (shape_.window) tile.first_segment = std::max(0, visible_keys(tile, 0) - shape_.window) / kSegmentTokens;
+        tile.segments = std::max<int>(1, divide_up(visible_keys(tile, rows - 1), kSegmentTokens)) - tile.first_segment;
         total_cost += size_t(rows) * tile.segments;
         tiles_.push_back(tile);
       }
@@ -39,7 +46,7 @@ void Attender::plan(std::span<const SequenceLengths> sequences) {
     first_query += sequences[sequence].queries;
   }
 
-  const size_t row_floats = state_floats(shape_.head_dim), threads = threads_.size();
+  const size_t row_floats = state_floats(shape_.value_dim), threads = threads_.size();
   size_t split_floats = 0;
   for (int i = 0; i < int(tiles_.size()); ++i) {
     Tile& tile = tiles_[i];
@@ -57,8 +64,10 @@ void Attender::plan(std::span<const SequenceLengths> sequences) {
   }
 }
 
-void Attender::visit(const Tile& tile, int segment, int window, const KvSource& source, ThreadScratch& scratch,
+void Attender::visit(const Tile& tile, int segment, const KvSource& source, ThreadScratch& scratch,
                      float* states) const {
+  segment += tile.first_segment;
+  const int window = shape_.window;
   int visible[kTileRows], hidden[kTileRows];
   for (int row = 0; row < tile.rows; ++row) {
     const int end = visible_keys(tile, row) - segment * kSegmentTokens;
@@ -66,33 +75,36 @@ void Attender::visit(const Tile& tile, int segment, int window, const KvSource& 
     hidden[row] = window && end > window ? end - window : 0;
     if (hidden[row] >= visible[row]) hidden[row] = visible[row] = 0;
   }
-  SegmentVisit visit{source.type, shape_.head_dim, tile.rows, scratch.queries.data(), visible, hidden, {}, {}, states};
+  SegmentVisit visit{
+      source.type, shape_.head_dim, shape_.value_dim, tile.rows, scratch.queries.data(), visible, hidden, {},
+      {},          states};
   const size_t page_bytes = head_page_elements(shape_.head_dim) * size_of(source.type);
   const int pages = divide_up(visible_keys(tile, tile.rows - 1), kPageTokens);
   for (int i = 0, page = segment * kSegmentPages; i < kSegmentPages && page < pages; ++i, ++page) {
     void* room = source.gathers ? scratch.pages.data() + i * page_bytes : nullptr;
     visit.pages[i] = source.head_page(tile.sequence, tile.kv_head, page, room);
-    if (!source.gathers && page + kSegmentPages < pages) {
-      visit.upcoming[i] = source.head_page(tile.sequence, tile.kv_head, page + kSegmentPages, nullptr);
+    if (page + kSegmentPages < pages) {
+      visit.upcoming[i] = source.upcoming(tile.sequence, tile.kv_head, page + kSegmentPages);
     }
   }
   cpu_.kernels.visit(visit);
 }
 
-void Attender::write(const Tile& tile, const float* states, float* output, size_t stride) const {
-  for (int row = 0; row < tile.rows; ++row, states += state_floats(shape_.head_dim)) {
-    float* out = output + offset(tile, row, stride);
+void Attender::write(const Tile& tile, const float* states, const float* sinks, float* output, size_t stride) const {
+  for (int row = 0; row < tile.rows; ++row, states += state_floats(shape_.value_dim)) {
+    float* out = output + offset(tile, row, stride, shape_.value_dim);
     if (states[kStateWeight] == 0) {
-      std::fill_n(out, shape_.head_dim, 0.0f);
+      std::fill_n(out, shape_.value_dim, 0.0f);
       continue;
     }
-    const float scale = 1 / states[kStateWeight];
-    for (int d = 0; d < shape_.head_dim; ++d) out[d] = states[kStateValues + d] * scale;
+    const float sunk = sinks ? float(std::exp(double(sinks[head_of(tile, row)] - states[kStateMax]))) : 0;
+    const float scale = 1 / (states[kStateWeight] + sunk);
+    for (int d = 0; d < shape_.value_dim; ++d) out[d] = states[kStateValues + d] * scale;
   }
 }
 
 void Attender::run(const float* queries, size_t query_stride, const KvSource& source, float* output,
-                   size_t output_stride, int window) {
+                   size_t output_stride, const float* sinks) {
   const int head_dim = shape_.head_dim;
   if (source.gathers) {
     const size_t bytes = kSegmentPages * head_page_elements(head_dim) * size_of(source.type);
@@ -103,26 +115,26 @@ void Attender::run(const float* queries, size_t query_stride, const KvSource& so
     const Tile& tile = tiles_[task.tile];
     ThreadScratch& scratch = threads_[thread];
     for (int row = 0; row < tile.rows; ++row) {
-      const float* query = queries + offset(tile, row, query_stride);
+      const float* query = queries + offset(tile, row, query_stride, head_dim);
       for (int d = 0; d < head_dim; ++d) scratch.queries.data()[d * kTileRows + row] = query[d] * shape_.scale;
     }
 
     // Split or not, segments are merged one by one in position order.
-    const size_t segment_floats = tile.rows * state_floats(head_dim);
+    const size_t segment_floats = tile.rows * state_floats(shape_.value_dim);
     float* states = tile.split ? split_states_.data() + tile.states : scratch.states.data();
     if (tile.split) {
-      visit(tile, task.segment, window, source, scratch, states + task.segment * segment_floats);
+      visit(tile, task.segment, source, scratch, states + task.segment * segment_floats);
       if (++visited_[task.tile] < tile.segments) return;
       visited_[task.tile] = 0;
     } else {
-      visit(tile, 0, window, source, scratch, states);
+      visit(tile, 0, source, scratch, states);
     }
     for (int segment = 1; segment < tile.segments; ++segment) {
       float* later = states + (tile.split ? segment : 1) * segment_floats;
-      if (!tile.split) visit(tile, segment, window, source, scratch, later);
-      cpu_.kernels.merge(states, later, tile.rows, head_dim);
+      if (!tile.split) visit(tile, segment, source, scratch, later);
+      cpu_.kernels.merge(states, later, tile.rows, shape_.value_dim);
     }
-    write(tile, states, output, output_stride);
+    write(tile, states, sinks, output, output_stride);
   });
 }
 

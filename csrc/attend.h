@@ -13,7 +13,11 @@ namespace kvell {
 struct AttentionShape {
   int heads, kv_heads, head_dim;
   float scale;
-  bool causal = true;  // query i sees keys up to i + keys - queries; else all of them
+  bool causal = true;        // query i sees keys up to i + keys - queries; else all of them
+  int window = 0;            // if above 0, a query sees only that many keys, up to its last
+  int value_dim = head_dim;  // the leading channels of a value that count
+
+  bool operator==(const AttentionShape&) const = default;
 };
 
 // Queries are consecutive rows, sequence after sequence. A query that sees no key gives zeros.
@@ -28,8 +32,10 @@ class KvSource {
   virtual ~KvSource() = default;
 
   // Positions [32 * page, 32 * page + 32) of one KV head. A source that gathers fills `scratch`, which has room for
-  // one head page, and returns it. Slots past the sequence's last key may hold anything. Must not throw.
-  virtual const void* head_page(int sequence, int kv_head, int page, void* scratch) const = 0;
+  // one head page. Slots past the sequence's last key may hold anything. Must not throw.
+  virtual HeadPage head_page(int sequence, int kv_head, int page, void* scratch) const = 0;
+  // The memory that `head_page` would read first, if it is worth prefetching.
+  virtual const void* upcoming(int /*sequence*/, int /*kv_head*/, int /*page*/) const { return nullptr; }
 
   const DType type;
   const bool gathers;
@@ -39,13 +45,15 @@ class Attender {
  public:
   Attender(Cpu& cpu, const AttentionShape& shape) : cpu_(cpu), shape_(shape), threads_(cpu.pool.size()) {}
 
-  // Cuts the work into tasks. One plan serves every layer of a step.
+  // Cuts the work into tasks. One plan serves every layer of this shape in a step.
   void plan(std::span<const SequenceLengths> sequences);
 
-  // A row of queries or output is [heads][head_dim]; strides are in floats. The caller holds a Cpu::Turn.
-  // With a window above 0, a query sees only that many keys, up to its last.
+  // A row of queries is [heads][head_dim], and one of output [heads][value_dim]; strides are in floats. `sinks` is
+  // null, or for each head the score of one more key, which has no value. The caller holds a Cpu::Turn.
   void run(const float* queries, size_t query_stride, const KvSource& source, float* output, size_t output_stride,
-           int window = 0);
+           const float* sinks = nullptr);
+
+  const AttentionShape& shape() const { return shape_; }
 
  private:
   // Up to kTileRows (token, query head) pairs of one sequence and KV head.
@@ -54,9 +62,10 @@ class Attender {
     SequenceLengths lengths;
     size_t first_query;  // the sequence's first row in the batch
     size_t first_pair;
-    int rows, segments;
-    bool split = false;  // each segment is a task of its own, and the last to finish merges them
-    size_t states = 0;   // where a split tile's states begin in split_states_
+    int rows;
+    int first_segment = 0, segments = 0;  // those that some row sees
+    bool split = false;                   // each segment is a task of its own, and the last to finish merges them
+    size_t states = 0;                    // where a split tile's states begin in split_states_
   };
   struct Task {
     int tile, segment;  // the segment counts only if the tile is split
@@ -67,10 +76,10 @@ class Attender {
   };
 
   int visible_keys(const Tile& tile, int row) const;
-  size_t offset(const Tile& tile, int row, size_t stride) const;
-  void visit(const Tile& tile, int segment, int window, const KvSource& source, ThreadScratch& scratch,
-             float* states) const;
-  void write(const Tile& tile, const float* states, float* output, size_t stride) const;
+  size_t offset(const Tile& tile, int row, size_t stride, size_t width) const;
+  int head_of(const Tile& tile, int row) const;
+  void visit(const Tile& tile, int segment, const KvSource& source, ThreadScratch& scratch, float* states) const;
+  void write(const Tile& tile, const float* states, const float* sinks, float* output, size_t stride) const;
 
   Cpu& cpu_;
   AttentionShape shape_;

@@ -6,6 +6,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "blocks/attention.h"
+#include "blocks/feed_forward.h"
 #include "decoder.h"
 #include "repeat.h"
 
@@ -17,8 +19,6 @@ using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using AnyMatrix = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using PoolArray = nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using LogitArray = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using LinearArgument = std::tuple<AnyMatrix, std::optional<Vector<float>>, float>;
-using NormArgument = std::pair<Vector<float>, float>;
 using SpanArgument =
     std::tuple<Vector<int32_t>, Vector<int32_t>, int, int, int, nb::handle, std::optional<Vector<uint32_t>>>;
 
@@ -27,24 +27,53 @@ std::span<const T> view(const Vector<T>& vector) {
   return {vector.data(), vector.size()};
 }
 
-Weights weights(const LinearArgument& linear) {
-  const auto& [matrix, bias, gain] = linear;
-  if (bias && bias->size() != matrix.shape(0)) throw nb::value_error("a bias does not fit its matrix");
-  return {matrix.data(),   float_type(matrix.dtype()),    matrix.shape(0),
-          matrix.shape(1), bias ? bias->data() : nullptr, gain};
-}
+// A block's fields, as backends/cpu.py gives them. The arrays are borrowed from its dict.
+class Fields {
+ public:
+  explicit Fields(nb::handle fields) : fields_(nb::cast<nb::dict>(fields)) {}
 
-Norm norm(const NormArgument& argument) { return {view(argument.first), argument.second}; }
+  bool has(const char* name) const { return !fields_[name].is_none(); }
+  template <class T>
+  T get(const char* name) const {
+    return nb::cast<T>(fields_[name]);
+  }
+  Fields operator[](const char* name) const { return Fields(fields_[name]); }
 
-std::vector<Weights> weights(const std::vector<LinearArgument>& linears) {
-  std::vector<Weights> all;
-  for (const LinearArgument& linear : linears) all.push_back(weights(linear));
-  return all;
-}
+  std::vector<float> floats(const char* name) const {
+    if (!has(name)) return {};
+    const auto vector = get<Vector<float>>(name);
+    return {vector.data(), vector.data() + vector.size()};
+  }
+  Weights weights() const {
+    const auto matrix = nb::cast<AnyMatrix>(fields_["weight"], false);
+    const auto bias = nb::cast<std::optional<Vector<float>>>(fields_["bias"], false);
+    require(!bias || bias->size() == matrix.shape(0), "a bias does not fit its matrix");
+    return {matrix.data(),         float_type(matrix.dtype()),    matrix.shape(0),
+            matrix.shape(1),       bias ? bias->data() : nullptr, get<float>("gain"),
+            get<int>("least_bits")};
+  }
+  std::vector<Weights> all_weights(const char* name) const {
+    std::vector<Weights> all;
+    for (const nb::handle each : fields_[name]) all.push_back(Fields(each).weights());
+    return all;
+  }
+  Norm norm(const char* name) const { return {(*this)[name].floats("weight"), (*this)[name].get<float>("eps")}; }
+  std::optional<Norm> maybe_norm(const char* name) const {
+    return has(name) ? std::optional(norm(name)) : std::nullopt;
+  }
+  Rope rope() const {
+    const Fields rope = (*this)["rope"];
+    return {rope.floats("frequencies"), rope.get<float>("gain"), rope.get<bool>("interleaved")};
+  }
+  Activation activation() const {
+    const Fields how = (*this)["activation"];
+    return {how.get<float>("slope"), how.get<float>("cubic"), how.get<float>("limit"), how.get<float>("shift")};
+  }
+  Place place() const { return {get<size_t>("table"), get<size_t>("offset")}; }
 
-std::optional<Norm> norm(const std::optional<NormArgument>& argument) {
-  return argument ? std::optional(norm(*argument)) : std::nullopt;
-}
+ private:
+  nb::dict fields_;
+};
 
 std::optional<Format> format_named(const std::string& quant) {
   if (quant == "int8") return Format::int8;
@@ -58,6 +87,66 @@ auto without_gil(Cpu& cpu, Work work) {
   const nb::gil_scoped_release release;
   const Cpu::Turn turn(cpu);
   return work();
+}
+
+template <class Kind, class... Arguments>
+void add(Decoder& decoder, Arguments&&... arguments) {
+  without_gil(decoder.cpu(), [&] { decoder.add<Kind>(std::forward<Arguments>(arguments)...); });
+}
+
+void add_attention(Decoder& decoder, nb::dict given) {
+  const Fields f(given);
+  const auto [growth, period] = f.get<std::pair<float, int>>("growth");
+  const AttentionShape shape{
+      f.get<int>("heads"), f.get<int>("kv_heads"), f.get<int>("head_dim"), f.get<float>("scale"), true,
+      f.get<int>("window")};
+  add<Attention>(decoder, f.norm("norm"), f.all_weights("inputs"), f["output"].weights(),
+                 Attention::Options{shape, f.rope(), f.place(), f.maybe_norm("query_norm"), f.maybe_norm("key_norm"),
+                                    f.maybe_norm("value_norm"), f.floats("sinks"), growth, period});
+}
+
+void add_latent_attention(Decoder& decoder, nb::dict given) {
+  const Fields f(given);
+  const auto down = f.has("query_down") ? std::optional(f["query_down"].weights()) : std::nullopt;
+  const LatentAttention::Parts parts{f.norm("norm"),
+                                     down,
+                                     f.maybe_norm("query_norm"),
+                                     f["query"].weights(),
+                                     f["latent"].weights(),
+                                     f.all_weights("keys"),
+                                     f.all_weights("values"),
+                                     f["output"].weights()};
+  add<LatentAttention>(decoder, parts,
+                       LatentAttention::Options{f.norm("latent_norm"), f.get<float>("scale"), f.rope(), f.place()});
+}
+
+void add_gated_mlp(Decoder& decoder, nb::dict given) {
+  const Fields f(given);
+  add<GatedMlp>(decoder, f.norm("norm"), f["gate"].weights(), f["up"].weights(), f["down"].weights(), f.activation());
+}
+
+void add_experts(Decoder& decoder, nb::dict given) {
+  const Fields f(given);
+  const Routing routing{f.get<bool>("renormalize"), f.floats("sigmoid_bias"), f.get<size_t>("groups"),
+                        f.get<size_t>("kept_groups"), f.floats("scales")};
+  add<RoutedExperts>(decoder, f.norm(f.has("router_norm") ? "router_norm" : "norm"), f["router"].weights(),
+                     f.get<size_t>("chosen"), routing, f.norm("norm"), f.all_weights("gate_up"), f.all_weights("downs"),
+                     f.activation());
+}
+
+void add_layer_embedding(Decoder& decoder, nb::dict given) {
+  const Fields f(given);
+  const LayerEmbedding::Tables tables{decoder.embedding(), f.get<Weights>("table"), f.get<size_t>("first_column")};
+  add<LayerEmbedding>(decoder, tables, f["projection"].weights(), f.norm("projection_norm"), f["gate"].weights(),
+                      f["output"].weights(), f.activation());
+}
+
+void set_head(Decoder& decoder, nb::dict given) {
+  const Fields f(given);
+  const Norm norm = f.norm("norm");
+  const Weights head = f["head"].weights();
+  const float cap = f.get<float>("cap");
+  without_gil(decoder.cpu(), [&] { decoder.set_head(norm, head, cap); });
 }
 
 nb::list step(Decoder& decoder, const std::vector<SpanArgument>& arguments, const PoolArray& pages,
@@ -95,12 +184,6 @@ nb::dict op_seconds(Decoder& decoder) {
 
 void bind_decoder(nb::module_& module) {
   using namespace nb::literals;
-  using MaybeNorm = const std::optional<NormArgument>&;
-  using Linears = const std::vector<LinearArgument>&;
-  using Linear = const LinearArgument&;
-
-  const auto some = nb::arg();
-  const auto maybe = nb::arg().none();
 
   module.def("find_repeat", [](const Vector<int32_t>& tokens, size_t count, size_t longest) {
     const Repeat repeat = find_repeat(view(tokens).first(std::min(count, tokens.size())), longest);
@@ -123,44 +206,32 @@ void bind_decoder(nb::module_& module) {
           "stop_tokens"_a.noconvert(), "logprobs"_a, "prompt_logprobs"_a, nb::keep_alive<1, 11>(),
           nb::keep_alive<1, 13>());
 
+  nb::class_<Weights>(module, "Table");
+
   nb::class_<Decoder>(module, "Decoder")
       .def(
           "__init__",
-          [](Decoder* self, Cpu& cpu, const std::string& quant, Linear embedding, int heads, int kv_heads, int head_dim,
-             float scale, const Vector<float>& frequencies, float gain, bool interleaved) {
-            const Rope rope{{view(frequencies).begin(), view(frequencies).end()}, gain, interleaved};
-            const Weights table = weights(embedding);
-            without_gil(cpu, [&] {
-              new (self) Decoder(cpu, {heads, kv_heads, head_dim, scale}, rope, format_named(quant), table);
-            });
+          [](Decoder* self, Cpu& cpu, const std::string& quant, nb::dict embedding, size_t tables, size_t elements) {
+            const Weights table = Fields(embedding).weights();
+            without_gil(cpu, [&] { new (self) Decoder(cpu, format_named(quant), table, tables, elements); });
           },
           nb::keep_alive<1, 2>())
       .def(
-          "add_attention",
-          [](Decoder& self, const NormArgument& n, Linear query, Linear key, Linear value, Linear output, int window,
-             MaybeNorm query_norm, MaybeNorm key_norm, MaybeNorm after) {
-            without_gil(self.cpu(), [&] {
-              self.add_attention(norm(n), weights(query), weights(key), weights(value), weights(output),
-                                 {norm(query_norm), norm(key_norm), window}, norm(after));
-            });
+          "keep",
+          [](Decoder& self, nb::dict given) {
+            const Weights table = Fields(given).weights();
+            return without_gil(self.cpu(), [&] { return self.keep(table); });
           },
-          some, some, some, some, some, some, maybe, maybe, maybe)
-      .def(
-          "add_gated_mlp",
-          [](Decoder& self, const NormArgument& n, Linear gate, Linear up, Linear down, MaybeNorm after) {
-            without_gil(self.cpu(),
-                        [&] { self.add_gated_mlp(norm(n), weights(gate), weights(up), weights(down), norm(after)); });
-          },
-          some, some, some, some, maybe)
-      .def("add_experts",
-           [](Decoder& self, const NormArgument& n, Linear router, Linears gate_up, Linears down, int chosen,
-              bool renormalize) {
-             without_gil(self.cpu(), [&] {
-               self.add_experts(norm(n), weights(router), weights(gate_up), weights(down), chosen, renormalize);
-             });
-           })
-      .def("set_head", [](Decoder& self, const NormArgument& n,
-                          Linear head) { without_gil(self.cpu(), [&] { self.set_head(norm(n), weights(head)); }); })
+          nb::keep_alive<0, 1>())
+      .def("add_attention", add_attention)
+      .def("add_latent_attention", add_latent_attention)
+      .def("add_gated_mlp", add_gated_mlp)
+      .def("add_experts", add_experts)
+      .def("add_layer_embedding", add_layer_embedding)
+      .def("add_scale", [](Decoder& self, float gain) { add<Scale>(self, gain); })
+      .def("open_sum", [](Decoder& self) { add<OpenSum>(self); })
+      .def("close_sum", [](Decoder& self, nb::dict given) { add<CloseSum>(self, Fields(given).maybe_norm("after")); })
+      .def("set_head", set_head)
       .def("step", step, "spans"_a, "pool"_a, "logits"_a.noconvert() = nb::none())
       .def("op_seconds", op_seconds)
       .def_prop_ro("weight_bytes", &Decoder::weight_bytes);

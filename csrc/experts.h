@@ -10,9 +10,19 @@ struct Assignment {
   float weight;
 };
 
-// Fills `chosen` with the likeliest experts of one token under a softmax, best first; of equals, the lower.
-// Overwrites `logits`, which has room up to a multiple of 16.
-void choose_experts(const Kernels& kernels, float* logits, size_t experts, bool renormalize,
+// How logits become weights; `Experts` in program/blocks.py describes each.
+struct Routing {
+  bool renormalize;
+  std::vector<float> sigmoid_bias = {};  // empty for a softmax
+  size_t groups = 1, kept_groups = 1;
+  std::vector<float> scales = {};  // empty for 1
+
+  // The floats that `choose_experts` needs, logits included.
+  size_t room(size_t experts) const { return round_up(experts, 16) + (sigmoid_bias.empty() ? 0 : experts + groups); }
+};
+
+// Fills `chosen` with one token's experts, best first; of equals, the lower. Overwrites `logits`.
+void choose_experts(const Kernels& kernels, float* logits, size_t experts, const Routing& routing,
                     std::span<Assignment> chosen);
 
 class Experts {
@@ -25,7 +35,7 @@ class Experts {
 
   // `gate_up` has two entries per expert, and `down` one. The rest is as for a Matrix.
   Experts(Cpu& cpu, Arena& arena, std::span<const Weights> gate_up, std::span<const Weights> down,
-          std::optional<Format> format, std::optional<Norm> norm, Rows sample = {});
+          std::optional<Format> format, std::optional<Norm> norm, Rows sample = {}, Activation activation = {});
 
   // Adds each row's weighted experts to its row of `output`, which may be `input`. Every row has as many assignments,
   // and they are added in the order given, so the other rows cannot change a bit.

@@ -45,8 +45,9 @@ struct ActivationBlock {
   float scale;
 };
 
-// A page is [layer][KV head] of head pages. A head page is V [32 tokens][head_dim], then K [head_dim][32 tokens].
-// V comes first because its rows are read in runs of 32, which may reach past the last one.
+// A layer's part of a page is [KV head] of head pages. A head page is V [32 tokens][head_dim], then K [head_dim][32
+// tokens]. V comes first because its rows are read in runs of 32, which may reach past the last one.
+// A latent layer has only [32 tokens][width], which is K, and whose first channels are V too.
 constexpr int kPageTokens = 32;
 
 static constexpr size_t head_page_elements(size_t head_dim) { return 2 * kPageTokens * head_dim; }

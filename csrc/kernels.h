@@ -8,7 +8,13 @@ namespace kvell {
 enum class Epilogue {
   store,
   add,
-  gate,  // the panel holds 16 gate and 16 up outputs; store silu(gate) * up
+  gate,  // the panel holds 16 gate and 16 up outputs; store their Activation
+};
+
+// g * sigmoid(g * (slope + cubic * g²)) * (u + shift), with g = min(gate, limit) and u = up within ±limit.
+// As it stands it is silu(gate) * up.
+struct Activation {
+  float slope = 1, cubic = 0, limit = __builtin_inff(), shift = 0;
 };
 
 // Some rows of activations times one panel.
@@ -20,21 +26,28 @@ struct PanelProduct {
   int rows;
   const float* bias;  // [32], or null
   Epilogue epilogue;
+  Activation activation;
   float* output;
   size_t output_stride;
+};
+
+// 32 positions of one KV head.
+struct HeadPage {
+  const void* keys;    // [head_dim][32]
+  const void* values;  // [32][head_dim]
 };
 
 // Some queries against one segment of one KV head.
 struct SegmentVisit {
   DType type;
-  int head_dim;
+  int head_dim, value_dim;  // the second is how many channels of a value count
   int rows;
   const float* queries;                 // [head_dim][kTileRows], already scaled
   const int* visible;                   // [rows]: how many of the segment's keys each row reaches
   const int* hidden;                    // [rows]: how many of those, from the first, a window hides. Fewer than all
-  const void* pages[kSegmentPages];     // head pages; those that no row sees are not read
-  const void* upcoming[kSegmentPages];  // head pages to prefetch, or null
-  float* states;                        // [rows][state_floats(head_dim)], overwritten
+  HeadPage pages[kSegmentPages];        // those that no row sees are not read
+  const void* upcoming[kSegmentPages];  // keys to prefetch, or null
+  float* states;                        // [rows][state_floats(value_dim)], overwritten
 };
 
 struct Kernels {
@@ -51,16 +64,22 @@ struct Kernels {
   void (*pack)(const float* weights, const float* scales, int blocks, Format format, int column, std::byte* panel);
 
   void (*multiply)(const PanelProduct& product);
+  // These two work in place, on rows padded to whole blocks. The second is cap * tanh(x / cap).
+  void (*activate)(const Activation& activation, float* gate, const float* up, size_t count);
+  void (*soft_cap)(float* x, size_t count, float cap);
 
   // x * gain / sqrt(mean(x²) + eps) in place, for one head, which is not padded.
   void (*norm_head)(float* head, const float* gain, size_t count, float eps);
   // Turns one head in place. Pair i is channels (2i, 2i + 1) if interleaved, else (i, i + pairs).
   void (*rotate)(float* head, const float* cos, const float* sin, int pairs, bool interleaved);
-  // Rounds to fp16, saturating.
+  // These two round to fp16, saturating.
   void (*store_kv)(const float* key, const float* value, int head_dim, int slot, Half* head_page);
+  void (*store_latent)(const float* latent, int width, Half* row);
+  // [32][width] to [width][32].
+  void (*transpose_page)(const Half* rows, int width, Half* columns);
   void (*visit)(const SegmentVisit& visit);
   // Folds the states of a later segment into `states`.
-  void (*merge)(float* states, const float* later, int rows, int head_dim);
+  void (*merge)(float* states, const float* later, int rows, int value_dim);
 
   // For these two, count is a multiple of 16.
   float (*max)(const float* x, size_t count);

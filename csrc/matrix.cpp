@@ -11,7 +11,8 @@ namespace {
 constexpr size_t kRowsPerPrepareTask = 4;
 constexpr size_t kActivationBytesInCache = 256 << 10;  // what stays in L2 while the panels stream past
 
-Format checkpoint_format(std::span<const Weights> parts) {
+Format format_for(std::span<const Weights> parts, std::optional<Format> wanted) {
+  if (wanted && parts[0].least_bits <= 8) return parts[0].least_bits > 4 ? Format::int8 : *wanted;
   const DType type = parts[0].type;
   const bool uniform = std::ranges::all_of(parts, [&](const Weights& part) { return part.type == type; });
   return !uniform || type == DType::f32 ? Format::f32 : type == DType::f16 ? Format::f16 : Format::bf16;
@@ -29,9 +30,10 @@ Norm::Norm(std::span<const float> weight, float eps) : gain(weight.begin(), weig
 }
 
 Matrix::Matrix(Cpu& cpu, Arena& arena, std::span<const Weights> parts, std::optional<Format> format, Epilogue epilogue,
-               std::optional<Norm> norm, Rows sample, size_t stack)
-    : format_(format.value_or(checkpoint_format(parts))),
+               std::optional<Norm> norm, Rows sample, size_t stack, Activation activation)
+    : format_(format_for(parts, format)),
       epilogue_(epilogue),
+      activation_(activation),
       inputs_(parts[0].inputs),
       outputs_(0),
       blocks_(divide_up(inputs_, kBlock)) {
@@ -55,7 +57,8 @@ Matrix::Matrix(Cpu& cpu, Arena& arena, std::span<const Weights> parts, std::opti
   data_ = arena.take(stack * bytes());
   if (std::ranges::any_of(parts, [](const Weights& part) { return part.bias; })) bias_.resize(stack * panels_ * kPanel);
 
-  const std::vector<float> scales = sample.count ? balance(cpu.kernels, sample) : std::vector(depth, 1.0f);
+  const std::vector<float> scales =
+      sample.count && is_quantized(format_) ? balance(cpu.kernels, sample) : std::vector(depth, 1.0f);
   std::vector<float> scratch(cpu.pool.size() * depth);
   cpu.pool.run(stack * panels_, [&](size_t panel, int thread) {
     std::byte* target = data_ + panel * panel_bytes();
@@ -134,6 +137,7 @@ void Matrix::multiply(Cpu& cpu, Rows input, Rows output, Scratch<std::byte>& scr
         .rows = int(height),
         .bias = bias_.empty() ? nullptr : &bias_[panel * kPanel],
         .epilogue = epilogue_,
+        .activation = activation_,
         .output = output[first] + column,
         .output_stride = output.stride,
     });

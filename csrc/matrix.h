@@ -28,8 +28,9 @@ struct Weights {
   const void* data;
   DType type;
   size_t outputs, inputs;
-  const float* bias;  // [outputs], or null
-  float gain = 1;     // multiplies the inputs. Parts of one Matrix must agree on it
+  const float* bias;   // [outputs], or null
+  float gain = 1;      // multiplies the inputs. Parts of one Matrix must agree on it
+  int least_bits = 4;  // that quantising may leave it. Above 8, it keeps its precision
 
   const void* row(size_t output) const { return static_cast<const std::byte*>(data) + output * inputs * size_of(type); }
 };
@@ -53,7 +54,7 @@ class Matrix {
   // Without a format, the weights keep their precision. With one, `sample` may hold typical inputs (balance.h).
   // With `stack` above 1, the parts make that many matrices of one shape, which share the norm.
   Matrix(Cpu& cpu, Arena& arena, std::span<const Weights> parts, std::optional<Format> format, Epilogue epilogue,
-         std::optional<Norm> norm, Rows sample = {}, size_t stack = 1);
+         std::optional<Norm> norm, Rows sample = {}, size_t stack = 1, Activation activation = {});
 
   // Normalises each row if there is a norm, multiplies, and applies the epilogue.
   void multiply(Cpu& cpu, Rows input, Rows output, Scratch<std::byte>& scratch, Groups groups = {}) const;
@@ -70,6 +71,7 @@ class Matrix {
 
   Format format_;
   Epilogue epilogue_;
+  Activation activation_;
   std::optional<float> norm_eps_;
   std::vector<float> gain_;  // multiplies each input: the norm's weight, over the balancing scale
   size_t inputs_, outputs_, blocks_, panels_;

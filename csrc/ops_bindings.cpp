@@ -36,7 +36,7 @@ class GatheredPages final : public KvSource {
                 std::span<const int64_t* const> tables)
       : KvSource(float_type(keys.dtype()), true), keys_(keys), values_(values), lengths_(lengths), tables_(tables) {}
 
-  const void* head_page(int sequence, int kv_head, int page, void* scratch) const override {
+  HeadPage head_page(int sequence, int kv_head, int page, void* scratch) const override {
     const size_t head_dim = keys_.shape(3), page_size = keys_.shape(1), first = size_t(page) * kPageTokens;
     const size_t count = std::min<size_t>(kPageTokens, lengths_[sequence].keys - first);
     T *value_rows = static_cast<T*>(scratch), *key_columns = value_rows + kPageTokens * head_dim;
@@ -53,7 +53,7 @@ class GatheredPages final : public KvSource {
         for (int64_t d = 0; d < int64_t(head_dim); ++d) value_rows[i * head_dim + d] = value[d * value_step];
       }
     }
-    return scratch;
+    return {key_columns, value_rows};
   }
 
  private:
@@ -148,7 +148,7 @@ void route(Cpu& cpu, const Dense<const float, 2>& logits, bool renormalize, cons
   std::vector<Assignment> chosen(count);
   for (size_t token = 0; token < tokens; ++token) {
     std::copy_n(&logits(token, 0), experts, row.begin());
-    choose_experts(cpu.kernels, row.data(), experts, renormalize, chosen);
+    choose_experts(cpu.kernels, row.data(), experts, {renormalize}, chosen);
     for (size_t i = 0; i < count; ++i) ids(token, i) = chosen[i].expert, weights(token, i) = chosen[i].weight;
   }
 }

@@ -16,7 +16,7 @@ struct Bias {
   float value;
 };
 
-// One choice's settings; backends/step.py describes each. The spans are borrowed, since choices share them.
+// One choice's settings; program/step.py describes each. The spans are borrowed, since choices share them.
 struct Sampling {
   uint64_t seed;
   int prompt_tokens;

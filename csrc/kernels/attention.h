@@ -11,17 +11,60 @@ namespace {
 
 constexpr size_t kScoreStride = kSegmentTokens + kLanes;  // not a power of two, so that rows use different cache sets
 
+KVELL_INLINE void store_halves(const float* source, int count, Half* target, size_t stride) {
+  for (int d = 0; d < count; d += kLanes) {
+    const Vec bounded = max(splat(-65504.0f), min(splat(65504.0f), load_first(source + d, count - d)));
+    Half halves[kLanes];
+    store(halves, each([](F x) { return to_halves(x); }, bounded));
+    for (int i = 0; i < min(kLanes, count - d); ++i) target[(d + i) * stride] = halves[i];
+  }
+}
+
 void store_kv(const float* key, const float* value, int head_dim, int slot, Half* head_page) {
-  const auto write = [&](const float* source, Half* target, size_t stride) KVELL_LAMBDA {
-    for (int d = 0; d < head_dim; d += kLanes) {
-      const Vec bounded = max(splat(-65504.0f), min(splat(65504.0f), load_first(source + d, head_dim - d)));
-      Half halves[kLanes];
-      store(halves, each([](F x) { return to_halves(x); }, bounded));
-      for (int i = 0; i < min(kLanes, head_dim - d); ++i) target[(d + i) * stride] = halves[i];
+  store_halves(value, head_dim, head_page + slot * head_dim, 1);
+  store_halves(key, head_dim, head_page + kPageTokens * head_dim + slot, kPageTokens);
+}
+
+void store_latent(const float* latent, int width, Half* row) { store_halves(latent, width, row, 1); }
+
+using Eight = uint16_t __attribute__((vector_size(16)));
+
+template <int... Lane>
+KVELL_INLINE Eight pick(Eight a, Eight b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Lane...);
+#else
+  return __builtin_shuffle(a, b, Eight{Lane...});
+#endif
+}
+
+// Interleaving the upper four rows of a square of 8 with the lower four, three times over, transposes it.
+KVELL_INLINE void transpose_square(const Half* rows, size_t stride, Half* columns) {
+  Eight now[8], next[8];
+  KVELL_UNROLL
+  for (int i = 0; i < 8; ++i) now[i] = read<Eight>(rows + i * stride);
+  KVELL_UNROLL
+  for (int round = 0; round < 3; ++round) {
+    KVELL_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      next[2 * i] = pick<0, 8, 1, 9, 2, 10, 3, 11>(now[i], now[i + 4]);
+      next[2 * i + 1] = pick<4, 12, 5, 13, 6, 14, 7, 15>(now[i], now[i + 4]);
     }
-  };
-  write(value, head_page + slot * head_dim, 1);
-  write(key, head_page + kPageTokens * head_dim + slot, kPageTokens);
+    KVELL_UNROLL
+    for (int i = 0; i < 8; ++i) now[i] = next[i];
+  }
+  KVELL_UNROLL
+  for (int i = 0; i < 8; ++i) std::memcpy(columns + i * kPageTokens, &now[i], sizeof(Eight));
+}
+
+void transpose_page(const Half* rows, int width, Half* columns) {
+  for (int token = 0; token < kPageTokens; token += 8, rows += 8 * width, columns += 8) {
+    int d = 0;
+    for (; d + 8 <= width; d += 8) transpose_square(rows + d, width, columns + d * kPageTokens);
+    for (; d < width; ++d) {
+      for (int i = 0; i < 8; ++i) columns[d * kPageTokens + i] = rows[i * width + d];
+    }
+  }
 }
 
 // Turns one row's scores into weights, zero below `hidden` and from `visible` up to `keys`.
@@ -41,36 +84,40 @@ template <int Rows, class T>
 __attribute__((noinline)) void visit_tile(const SegmentVisit& visit, int first) {
   constexpr int Width = tile_width(Rows, kFloatSums), kColumns = Width * kLanes;
   const int head_dim = visit.head_dim;
-  const size_t half_page = size_t(kPageTokens) * head_dim, stride = state_floats(head_dim);
+  const size_t stride = state_floats(visit.value_dim);
   float* states = visit.states + first * stride;
-  int keys = 0;
-  for (int r = 0; r < Rows; ++r) keys = max(keys, visit.visible[first + r]);
+  // Pages below `begin` are behind every row's window. They may have been freed, so they must not be read.
+  int begin = kSegmentTokens, keys = 0;
+  for (int r = first; r < first + Rows; ++r) {
+    if (visit.visible[r]) begin = min(begin, visit.hidden[r] / kPageTokens * kPageTokens);
+    keys = max(keys, visit.visible[r]);
+  }
 
   // While a page's keys are read its values are fetched, and while those are read, an upcoming page's keys.
   alignas(64) float scores[Rows][kScoreStride];
-  for (int key = 0; key < keys; key += kColumns) {
-    const T* page = static_cast<const T*>(visit.pages[key / kPageTokens]);
-    Prefetcher prefetcher{uintptr_t(page + key % kPageTokens * head_dim), kColumns * sizeof(T)};
+  for (int key = begin; key < keys; key += kColumns) {
+    const HeadPage& page = visit.pages[key / kPageTokens];
+    Prefetcher prefetcher{uintptr_t(page.values) + key % kPageTokens * head_dim * sizeof(T), kColumns * sizeof(T)};
     Vec sums[Rows][Width];
     clear(sums);
-    accumulate(sums, visit.queries + first, 1, kTileRows, page + half_page + key % kPageTokens, kPageTokens, head_dim,
-               prefetcher);
+    accumulate(sums, visit.queries + first, 1, kTileRows, static_cast<const T*>(page.keys) + key % kPageTokens,
+               kPageTokens, head_dim, prefetcher);
     store_tile(scores[0] + key, kScoreStride, sums);
   }
 
   for (int r = 0; r < Rows; ++r)
     weigh(scores[r], visit.hidden[first + r], visit.visible[first + r], keys, states + r * stride);
 
-  for (int channel = 0; channel < head_dim; channel += kColumns) {
+  for (int channel = 0; channel < visit.value_dim; channel += kColumns) {
     Vec sums[Rows][Width];
     clear(sums);
-    for (int key = 0; key < keys; key += kPageTokens) {
-      const T* page = static_cast<const T*>(visit.pages[key / kPageTokens]);
+    for (int key = begin; key < keys; key += kPageTokens) {
+      const HeadPage& page = visit.pages[key / kPageTokens];
       const void* upcoming = visit.upcoming[key / kPageTokens];
-      Prefetcher prefetcher{uintptr_t(upcoming ? upcoming : page) + (half_page + channel * kPageTokens) * sizeof(T),
+      Prefetcher prefetcher{uintptr_t(upcoming ? upcoming : page.keys) + channel * kPageTokens * sizeof(T),
                             kColumns * sizeof(T)};
-      accumulate(sums, scores[0] + key, kScoreStride, 1, page + channel, head_dim, min(kPageTokens, keys - key),
-                 prefetcher);
+      accumulate(sums, scores[0] + key, kScoreStride, 1, static_cast<const T*>(page.values) + channel, head_dim,
+                 min(kPageTokens, keys - key), prefetcher);
     }
     store_tile(states + kStateValues + channel, stride, sums);
   }
@@ -82,14 +129,14 @@ void visit(const SegmentVisit& visit) {
   });
 }
 
-void merge(float* state, const float* later, int rows, int head_dim) {
-  const size_t stride = state_floats(head_dim);
+void merge(float* state, const float* later, int rows, int value_dim) {
+  const size_t stride = state_floats(value_dim);
   for (int r = 0; r < rows; ++r, state += stride, later += stride) {
     if (later[kStateWeight] == 0) continue;  // the row sees nothing of that segment
     const float lead = later[kStateMax] - state[kStateMax];
     const Vec fade = exp(splat(-__builtin_fabsf(lead)));
     const float *strong = lead > 0 ? later : state, *weak = lead > 0 ? state : later;
-    for (int d = kStateValues; d < kStateValues + head_dim; d += kLanes) {
+    for (int d = kStateValues; d < kStateValues + value_dim; d += kLanes) {
       store(state + d, fma(load(weak + d), fade, load(strong + d)));
     }
     state[kStateWeight] = weak[kStateWeight] * fade[0] + strong[kStateWeight];

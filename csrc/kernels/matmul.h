@@ -2,14 +2,13 @@
 #pragma once
 
 #include "../kernels.h"
+#include "rows.h"
 #include "tile.h"
 
 namespace kvell {
 namespace {
 
 constexpr size_t kPrefetchLead = 4096;  // bytes; covers the latency of memory
-
-KVELL_INLINE Vec silu(Vec x) { return x / (splat(1.0f) + exp(min(splat(80.0f), splat(0.0f) - x))); }
 
 // A tile's outputs lie a row apart, where no hardware prefetcher looks. Asking first hides that behind the arithmetic.
 KVELL_INLINE void prefetch_outputs(const PanelProduct& product, int first, int rows) {
@@ -26,7 +25,7 @@ void finish_rows(const PanelProduct& product, int first, int rows, const float (
     Vec low = load(sums[r]), high = load(sums[r] + kLanes);
     if (product.bias) low = low + load(product.bias), high = high + load(product.bias + kLanes);
     if (product.epilogue == Epilogue::gate) {
-      store(out, silu(low) * high);
+      store(out, activate(product.activation, low, high));
       continue;
     }
     if (product.epilogue == Epilogue::add) low = low + load(out), high = high + load(out + kLanes);

@@ -1,6 +1,7 @@
 // Kernels that pass once or twice over a single row.
 #pragma once
 
+#include "../kernels.h"
 #include "vec.h"
 
 namespace kvell {
@@ -30,6 +31,25 @@ void scale_row(const float* x, const float* gain, size_t count, float factor, fl
 
 void add_scaled(const float* x, size_t count, float factor, float* out) {
   for (size_t i = 0; i < count; i += kLanes) store(out + i, fma(load(x + i), splat(factor), load(out + i)));
+}
+
+// A NaN passes through min and max as their second operand.
+KVELL_INLINE Vec over_one_plus_exp(Vec x, Vec power) { return x / (splat(1.0f) + exp(min(splat(80.0f), power))); }
+
+KVELL_INLINE Vec activate(const Activation& how, Vec gate, Vec up) {
+  const Vec g = min(splat(how.limit), gate), u = max(splat(-how.limit), min(splat(how.limit), up));
+  const Vec slope = fma(splat(how.cubic) * g, g, splat(how.slope));
+  return over_one_plus_exp(g, splat(0.0f) - g * slope) * (u + splat(how.shift));
+}
+
+void activate_row(const Activation& how, float* gate, const float* up, size_t count) {
+  for (size_t i = 0; i < count; i += kLanes) store(gate + i, activate(how, load(gate + i), load(up + i)));
+}
+
+void soft_cap(float* x, size_t count, float cap) {
+  for (size_t i = 0; i < count; i += kLanes) {
+    store(x + i, splat(cap) - over_one_plus_exp(splat(2 * cap), load(x + i) * splat(2 / cap)));
+  }
 }
 
 void norm_head(float* head, const float* gain, size_t count, float eps) {

@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 PAGE_TOKENS: int
 NUMERICS_VERSION: int
 
-_Norm = tuple[NDArray[np.float32], float]  # weight, eps
-_Linear = tuple[NDArray[Any], NDArray[np.float32] | None, float]  # weight (bfloat16 as uint16), bias, gain
+_Fields = dict[str, Any]  # of a dataclass in program/blocks.py, with dicts for dataclasses and arrays for weights
 # Tokens, pages, start, count, outputs, sampling, masks.
 _Span = tuple[NDArray[np.int32], NDArray[np.int32], int, int, int, Sampling, NDArray[np.uint32] | None]
 
@@ -29,46 +28,20 @@ class Cpu:
 class Sampling:
     def __init__(self, **fields: object) -> None: ...
 
+class Table: ...
+
 class Decoder:
-    def __init__(
-        self,
-        cpu: Cpu,
-        quant: str,
-        embedding: _Linear,
-        heads: int,
-        kv_heads: int,
-        head_dim: int,
-        attention_scale: float,
-        rope_frequencies: NDArray[np.float32],
-        rope_gain: float,
-        rope_interleaved: bool,
-        /,
-    ) -> None: ...
-    def add_attention(
-        self,
-        norm: _Norm,
-        query: _Linear,
-        key: _Linear,
-        value: _Linear,
-        output: _Linear,
-        window: int,
-        query_norm: _Norm | None,
-        key_norm: _Norm | None,
-        after: _Norm | None,
-        /,
-    ) -> None: ...
-    def add_gated_mlp(self, norm: _Norm, gate: _Linear, up: _Linear, down: _Linear, after: _Norm | None, /) -> None: ...
-    def add_experts(
-        self,
-        norm: _Norm,
-        router: _Linear,
-        gate_up: Sequence[_Linear],
-        down: Sequence[_Linear],
-        chosen: int,
-        renormalize: bool,
-        /,
-    ) -> None: ...
-    def set_head(self, norm: _Norm, head: _Linear, /) -> None: ...
+    def __init__(self, cpu: Cpu, quant: str, embedding: _Fields, tables: int, page_elements: int, /) -> None: ...
+    def keep(self, table: _Fields, /) -> Table: ...
+    def add_attention(self, fields: _Fields, /) -> None: ...
+    def add_latent_attention(self, fields: _Fields, /) -> None: ...
+    def add_gated_mlp(self, fields: _Fields, /) -> None: ...
+    def add_experts(self, fields: _Fields, /) -> None: ...
+    def add_layer_embedding(self, fields: _Fields, /) -> None: ...
+    def add_scale(self, gain: float, /) -> None: ...
+    def open_sum(self) -> None: ...
+    def close_sum(self, fields: _Fields, /) -> None: ...
+    def set_head(self, fields: _Fields, /) -> None: ...
     @property
     def weight_bytes(self) -> int: ...
     def op_seconds(self) -> dict[str, float]: ...

@@ -5,8 +5,8 @@ import pytest
 
 from kvell import _native
 from kvell.backends.cpu import CpuBackend
-from kvell.backends.step import BIAS, Sampling, Work
 from kvell.models import load_model
+from kvell.program.step import BIAS, Sampling, Work
 from tests.support.models import write_tiny_model
 
 QUANTS = ["int8", "int4", "none"]

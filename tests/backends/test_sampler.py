@@ -9,8 +9,8 @@ from safetensors.numpy import load_file, save_file
 
 from kvell import LLM, ModelError, SamplingParams
 from kvell.backends.cpu import CpuBackend
-from kvell.backends.step import BIAS, Sampling, Work
 from kvell.models import load_model
+from kvell.program.step import BIAS, Sampling, Work
 from tests.support.models import write_tiny_model
 
 HISTORY = np.array([5, 9, 9, 40, 41, 41, 41, 9], np.int32)  # four of prompt, four of output

@@ -21,8 +21,8 @@ from triton.runtime.jit import JITFunction
 from kvell import ops
 from kvell.backends.pytorch.backend import TorchBackend
 from kvell.backends.pytorch.device import Gpu
-from kvell.backends.step import Sampling, Work
 from kvell.models import load_model
+from kvell.program.step import Sampling, Work
 from tests.gpu.test_ops import on, send
 from tests.ops.cases import OPS, packed_case, valid_arguments
 from tests.ops.test_moe import experts

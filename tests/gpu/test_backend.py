@@ -9,8 +9,8 @@ from kvell.backends.cpu import CpuBackend
 from kvell.backends.pytorch.backend import TorchBackend
 from kvell.backends.pytorch.batch import decode_size
 from kvell.backends.pytorch.device import Gpu
-from kvell.backends.step import PAGE_TOKENS, Sampling, Work
 from kvell.models import load_model
+from kvell.program.step import PAGE_TOKENS, Sampling, Work
 from tests.models.test_against_transformers import RANDOM_PROMPT, errors_of
 from tests.models.test_families import FAMILIES, write
 from tests.support.models import write_tiny_model

@@ -10,8 +10,8 @@ from kvell.backends.cpu import CpuBackend
 from kvell.backends.pytorch.backend import _output_rows
 from kvell.backends.pytorch.device import Device, Gpu
 from kvell.backends.pytorch.sampler import predict
-from kvell.backends.step import BIAS, NO_TOKEN, Sampling, Work
 from kvell.models import load_model
+from kvell.program.step import BIAS, NO_TOKEN, Sampling, Work
 from tests.ops.cases import seeded
 from tests.support.models import write_tiny_model
 

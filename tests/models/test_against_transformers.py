@@ -36,7 +36,7 @@ ROPES: dict[str, dict[str, Any]] = {
 def test_rope_frequencies(tmp_path: Path, rope: str, head_dim: int) -> None:
     folder = write_tiny_model(tmp_path, head_dim=head_dim, **ROPES[rope])
     expected = LlamaRotaryEmbedding(AutoConfig.from_pretrained(folder))
-    actual = load_model(folder).program.rope
+    actual = load_model(folder).program.attending[0].rope
     assert actual.frequencies.dtype == np.float32
     assert actual.gain == pytest.approx(expected.attention_scaling, rel=1e-12)
     # Our pow is correctly rounded, and that of torch can be a unit off.

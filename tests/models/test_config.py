@@ -16,7 +16,7 @@ from tests.support.models import small_model_folder, write_tiny_model
 def test_the_small_model() -> None:
     model = load_model(small_model_folder())
     program = model.program
-    assert (program.layers, program.heads, program.kv_heads, program.head_dim) == (30, 9, 3, 64)
+    assert [(block.heads, block.kv_heads, block.head_dim) for block in program.attending] == [(9, 3, 64)] * 30
     assert (program.vocab_size, model.context_length, model.eos_token_ids) == (49152, 8192, {2})
     assert (model.sampling_defaults, model.max_new_tokens) == ({}, None)
     assert program.head.weight is program.embedding

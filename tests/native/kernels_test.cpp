@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "../../csrc/blocks/attention.h"
+#include "../../csrc/blocks/feed_forward.h"
 #include "../../csrc/decoder.h"
 
 using namespace kvell;
@@ -96,7 +98,9 @@ void test_sums_do_not_overflow(Cpu& cpu, std::optional<Format> format) {
 // Each head page in a buffer of its own, written by the kernel that the decoder uses.
 struct Pages : KvSource {
   explicit Pages(int head_dim) : KvSource(DType::f16, false), head_dim(head_dim) {}
-  const void* head_page(int, int, int page, void*) const override { return pages[page].data(); }
+  HeadPage head_page(int, int, int page, void*) const override {
+    return {pages[page].data() + kPageTokens * head_dim, pages[page].data()};
+  }
 
   void append(const Kernels& kernels, const float* key, const float* value) {
     if (count % kPageTokens == 0) pages.emplace_back(head_page_elements(head_dim), Half{0xffff});  // NaN
@@ -158,15 +162,18 @@ uint64_t digest_of_a_model(Cpu& cpu, int chunk) {
     const Weights embedding = weights(kVocab, kHidden), query = weights(kHeads * kHeadDim, kHidden);
     const Weights key = weights(kKvHeads * kHeadDim, kHidden), value = weights(kKvHeads * kHeadDim, kHidden);
     const Weights gate = weights(kInner, kHidden), up = weights(kInner, kHidden);
-    Decoder decoder(cpu, {kHeads, kKvHeads, kHeadDim, 0.25f}, {{1, 0.25f, 0.01f}, 1, false}, format, embedding);
-    decoder.add_attention(norm, query, key, value, weights(kHidden, kHeads * kHeadDim));
-    decoder.add_gated_mlp(norm, gate, up, weights(kHidden, kInner));
-    decoder.set_head(norm, embedding);
+    const size_t page_elements = kKvHeads * head_page_elements(kHeadDim);
+    Decoder decoder(cpu, format, embedding, 1, page_elements);
+    const Attention::Options options{{kHeads, kKvHeads, kHeadDim, 0.25f}, {{1, 0.25f, 0.01f}, 1, false}, {0, 0}};
+    decoder.add<Attention>(norm, std::vector{query, key, value}, weights(kHidden, kHeads * kHeadDim), options);
+    decoder.add<GatedMlp>(norm, gate, up, weights(kHidden, kInner));
+    Weights head = embedding;
+    head.least_bits = 8;
+    decoder.set_head(norm, head);
 
     std::vector<int32_t> tokens, table;
     for (size_t i = 0; i < kTokens; ++i) tokens.push_back(i * i % kVocab);
     for (size_t i = 0; i < divide_up(kTokens, kPageTokens); ++i) table.push_back(i);
-    const size_t page_elements = kKvHeads * head_page_elements(kHeadDim);
     std::vector<Half> pool(table.size() * page_elements);
     const Sampling sampling{7, kTokens, 0.9f, 0.95f, 0, 0, 1.1f, 0, 0, {}, 0, {}, 1, 1};
     for (int start = 0; start < int(kTokens); start += chunk) {

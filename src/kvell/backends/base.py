@@ -8,8 +8,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from kvell.backends.program import Floats
-from kvell.backends.step import Cost, PageLayout, Prediction, Work
+from kvell.program.blocks import Floats
+from kvell.program.cost import Cost
+from kvell.program.layout import PageLayout
+from kvell.program.step import Prediction, Work
 
 Progress = Callable[[int, int], None]  # (done, total)
 

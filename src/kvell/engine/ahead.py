@@ -14,11 +14,11 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvell.backends.step import PAGE_TOKENS, Sampling, Work
 from kvell.cache.keys import Key, Space, space_of
 from kvell.engine.choice import Job
 from kvell.engine.stats import Stats
 from kvell.errors import KvellError
+from kvell.program.step import PAGE_TOKENS, Sampling, Work
 from kvell.scheduler.core import Scheduler
 from kvell.scheduler.request import Request
 

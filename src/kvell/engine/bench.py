@@ -79,12 +79,9 @@ def _limit(engine: Engine, limits: Limits, workload: Workload) -> float:
     if engine.options.quant != "none":
         rate = max(rate, limits.integer_operations)
     if workload.new_tokens == 1:
-        return 1 / (
-            cost.body_operations / rate + workload.prompt_tokens / 2 * cost.key_operations / limits.float_operations
-        )
-    context = workload.prompt_tokens + workload.new_tokens / 2
-    arithmetic = (
-        cost.body_operations + cost.head_operations
-    ) / rate + context * cost.key_operations / limits.float_operations
-    reading = (cost.bytes_for(workload.streams) / workload.streams + context * cost.key_bytes) / limits.bytes
+        attending = cost.attending_in_prompt(workload.prompt_tokens)
+        return 1 / (cost.body_operations / rate + attending / limits.float_operations)
+    attending, kv_bytes = cost.attending(workload.prompt_tokens + workload.new_tokens / 2)
+    arithmetic = (cost.body_operations + cost.head_operations) / rate + attending / limits.float_operations
+    reading = (cost.bytes_for(workload.streams) / workload.streams + kv_bytes) / limits.bytes
     return 1 / max(arithmetic, reading)

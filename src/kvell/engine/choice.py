@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from kvell.backends.step import NO_TOKEN, PAGE_TOKENS, Prediction, Sampling
 from kvell.cache.keys import Key
 from kvell.engine.outputs import Completion, FinishReason, TokenLogprob, Usage
 from kvell.errors import KvellError
+from kvell.program.step import NO_TOKEN, PAGE_TOKENS, Prediction, Sampling
 from kvell.sampling.grammar import Compiled
 from kvell.sampling.params import SamplingParams
 from kvell.scheduler.request import Request, Terms

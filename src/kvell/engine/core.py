@@ -13,7 +13,6 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from kvell.backends.base import Backend
-from kvell.backends.step import PAGE_TOKENS
 from kvell.cache.events.journal import Journal
 from kvell.cache.keys import Key, root_key, space_of
 from kvell.cache.prefix import PrefixCache
@@ -29,6 +28,7 @@ from kvell.engine.stats import Stats
 from kvell.engine.tiers import borrower, lower_tiers, tier_stats
 from kvell.errors import ContextLengthError, EngineStoppedError, OptionError, RequestError
 from kvell.models import find_model, load_model
+from kvell.program.step import PAGE_TOKENS
 from kvell.sampling.grammar import Compiled, Grammars
 from kvell.sampling.params import SamplingParams
 from kvell.sampling.resolve import for_choice, resolve
@@ -62,7 +62,7 @@ class Engine:
     def __init__(self, name: str, options: EngineOptions) -> None:
         options = settle_device(options)
         self.name, self.options = name, options
-        self._model = model = load_model(find_model(name))
+        self._model = model = load_model(find_model(name), options.max_model_len)
         self.vocab_size = model.program.vocab_size
         self.tokenizer, self.chat_template = Tokenizer(model.folder, self.vocab_size), ChatTemplate(model.folder)
         self._eos_tokens = model.eos_token_ids | ({eos} if (eos := self.tokenizer.eos_token_id) is not None else set())

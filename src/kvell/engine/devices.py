@@ -9,10 +9,10 @@ from pathlib import Path
 
 from kvell.backends.base import Backend
 from kvell.backends.cpu import CpuBackend
-from kvell.backends.program import Program
 from kvell.engine.options import EngineOptions
 from kvell.engine.progress import progress_bar
 from kvell.errors import OptionError
+from kvell.program.blocks import Program
 
 _GPU_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # Linux, and Windows' subsystem for it
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Hashable
 from typing import cast
 
 from kvell.backends.base import Backend, Pages
-from kvell.backends.step import Prediction, Work
 from kvell.cache.keys import Space
 from kvell.cache.loader import Load
 from kvell.engine.ahead import ReadAhead, Wish
@@ -20,6 +19,7 @@ from kvell.engine.masks import Masks, Rows
 from kvell.engine.outputs import Completion
 from kvell.engine.stats import Stats
 from kvell.errors import EngineStoppedError, KvellError, ModelError, QueueFullError
+from kvell.program.step import Prediction, Work
 from kvell.sampling.grammar import Grammars
 from kvell.scheduler.core import Scheduler
 from kvell.scheduler.request import Span

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from kvell.backends.step import PAGE_TOKENS, Cost
 from kvell.engine.devices import on_gpu
 from kvell.engine.options import EngineOptions, format_size, parse_size
 from kvell.errors import OptionError
+from kvell.program.cost import Cost
+from kvell.program.step import PAGE_TOKENS
 from kvell.scheduler.budget import Limits
 from kvell.scheduler.cost import StepCost
 
@@ -21,8 +22,9 @@ def step_limits(options: EngineOptions) -> Limits:
 
 
 def step_cost(cost: Cost, options: EngineOptions) -> StepCost:
-    key_operations = cost.key_operations * (1 if options.quant == "none" else _FLOAT_WEIGHT)
-    return StepCost(key_operations / cost.body_operations, cost.head_operations / cost.body_operations)
+    work = (1 if options.quant == "none" else _FLOAT_WEIGHT) / cost.body_operations  # of one operation of attention
+    output_work = cost.head_operations / cost.body_operations
+    return StepCost(work * cost.full.operations, output_work, work * cost.windowed.operations, cost.window)
 
 
 def context_wanted(options: EngineOptions, model_context: int) -> int:

@@ -7,7 +7,6 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvell.backends.step import PAGE_TOKENS
 from kvell.cache.disk.folder import Folder
 from kvell.cache.disk.store import DiskTier
 from kvell.cache.host import HostTier
@@ -18,6 +17,7 @@ from kvell.engine.sizing import host_bytes
 from kvell.engine.stats import TierStats
 from kvell.errors import OptionError
 from kvell.machine import available_memory
+from kvell.program.step import PAGE_TOKENS
 from kvell.scheduler.cost import StepCost
 
 if TYPE_CHECKING:

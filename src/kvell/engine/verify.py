@@ -13,7 +13,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from kvell import _native
-from kvell.backends.step import PAGE_TOKENS
 from kvell.cache.disk.folder import Folder
 from kvell.engine.core import Engine
 from kvell.engine.devices import on_gpu
@@ -21,6 +20,7 @@ from kvell.engine.options import EngineOptions
 from kvell.engine.outputs import Completion, TokenLogprob, join
 from kvell.engine.streams import Stream
 from kvell.errors import OptionError
+from kvell.program.step import PAGE_TOKENS
 from kvell.sampling.params import SamplingParams
 
 # Either side of a page's edge, and past an attention segment's.

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import logging
+import math
 import re
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from kvell.backends.program import Floats
 from kvell.errors import ModelError
 from kvell.models.layout import INDEX_FILE, MERGE_FIRST, SINGLE_FILE, file_names, lacking, numbered_shards
 from kvell.models.settings import FETCH_AGAIN, Settings, brief
 from kvell.models.tensors import FLOAT_TYPES, Tensor, read_header
+from kvell.program.blocks import Floats
 
 logger = logging.getLogger("kvell")
 
@@ -24,6 +25,7 @@ _WRAPPERS = re.compile(
 )
 _ADAPTER_PART = re.compile(r"\.(?:lora_\w+|base_layer|modules_to_save|original_module)\b")
 _BODY = ("embed_tokens.", "layers.", "norm.")
+_LARGEST_OUTLINE, _TENSOR_COST = 1 << 27, 200  # in floats of memory; keeps a wrong config from exhausting that
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -49,13 +51,14 @@ def _is_shard_name(name: str) -> bool:
 class Checkpoint:
     """Reads headers only, and remembers which tensors were asked for."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, tensors: dict[str, Tensor] | None = None) -> None:
         self.folder = folder
         self._taken: set[str] = set()
-        self._tensors = _unwrapped(_read_headers(folder))
+        self._tensors = _unwrapped(_read_headers(folder) if tensors is None else tensors)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+    def among(self, *names: str) -> list[str]:
+        """Those that are stored."""
+        return [name for name in names if name in self._tensors]
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._tensors[name].shape
@@ -78,8 +81,9 @@ class Checkpoint:
         self._taken.add(name)
         return tensor
 
-    def vector(self, name: str, length: int) -> Floats:
-        tensor = self.take(name, length)
+    def vector(self, name: str, *shape: int) -> Floats:
+        """A small tensor, read at once."""
+        tensor = self.take(name, *shape)
         stored = tensor.read()
         values = (
             (stored.astype(np.uint32) << 16).view(np.float32) if tensor.dtype == "BF16" else stored.astype(np.float32)
@@ -88,8 +92,41 @@ class Checkpoint:
             raise ModelError(f"{tensor.path}: {name} holds NaN or infinity; {FETCH_AGAIN}")
         return values
 
-    def untaken(self) -> list[str]:
-        return sorted(self._tensors.keys() - self._taken)
+    def equal(self, one: Tensor, other: Tensor) -> bool:
+        return one.equals(other)
+
+    def pass_over(self, *prefixes: str) -> None:
+        """Tensors that may be stored, and are known not to change the answer."""
+        self._taken.update(name for name in self._tensors if name.startswith(prefixes))
+
+    def refuse_unused(self) -> None:
+        """A weight left over means that the model computes something that we would leave out.
+
+        Harmless are extra heads beside the decoder, and the RoPE tables that old checkpoints store.
+        """
+        for name in sorted(self._tensors.keys() - self._taken):
+            if name.startswith(("model.", "lm_head.")) and ".rotary_emb." not in name:
+                raise ModelError(
+                    f"{self.folder}: the weights hold {brief(name)}, which config.json has no use for; "
+                    "use matching config and weights"
+                )
+
+
+class Outline(Checkpoint):
+    """Stands in for weights that are not at hand. It has whatever is taken, in bfloat16, and nothing to read."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, {})
+        self._budget = _LARGEST_OUTLINE
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        self._budget -= shape[0] if len(shape) == 1 else _TENSOR_COST * math.prod(shape[:-2])
+        if self._budget < 0:
+            raise ModelError(f"{self.folder}: config.json implies more weights than any model has; correct its sizes")
+        return Tensor(self.folder, "BF16", shape, 0, 2 * math.prod(shape))
+
+    def vector(self, name: str, *shape: int) -> Floats:
+        return np.ones(self.take(name, math.prod(shape)).shape, np.float32).reshape(shape)
 
 
 def _read_headers(folder: Path) -> dict[str, Tensor]:

@@ -8,11 +8,18 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kvell.errors import ModelError
-from kvell.models.architecture import read_config
 from kvell.models.checkpoint import read_index
-from kvell.models.families import read_architecture
+from kvell.models.families import check_config
 from kvell.models.generation import GENERATION_FILE
-from kvell.models.layout import ADAPTER_FILE, CONFIG_FILE, INDEX_FILE, MERGE_FIRST, SINGLE_FILE, numbered_shards
+from kvell.models.layout import (
+    ADAPTER_FILE,
+    CONFIG_FILE,
+    INDEX_FILE,
+    MERGE_FIRST,
+    SINGLE_FILE,
+    numbered_shards,
+    read_config,
+)
 
 TOKENIZER_FILE = "tokenizer.json"
 _SMALL_FILES = (GENERATION_FILE, TOKENIZER_FILE, "tokenizer_config.json", "special_tokens_map.json")
@@ -48,7 +55,7 @@ def _fetch_model(model_id: str, cache: Path) -> Path:
         raise
     # The config comes first, so that a model that cannot run costs a kilobyte.
     snapshot = Path(hf_hub_download(model_id, CONFIG_FILE, cache_dir=cache)).parent
-    read_architecture(read_config(snapshot))
+    check_config(read_config(snapshot))
     commit = snapshot.name  # keeps the files of one version together if the repository changes meanwhile
 
     def fetch(file: str) -> Path:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from kvell.errors import ModelError
+from kvell.models.settings import Settings
 
 CONFIG_FILE = "config.json"
 SINGLE_FILE = "model.safetensors"
@@ -15,6 +16,12 @@ ADAPTER_FILE = "adapter_config.json"
 MERGE_FIRST = "merge it into its base model (PEFT's merge_and_unload, then save_pretrained)"
 
 _SHARD = re.compile(r"(?P<stem>model(?:\.safetensors)?)-\d{1,6}-of-(?P<count>\d{1,6})\.safetensors", re.A)
+
+
+def read_config(folder: Path) -> Settings:
+    if not (folder / CONFIG_FILE).exists():
+        raise lacking(folder, CONFIG_FILE, "name the folder that holds the model's config and weights")
+    return Settings.read(folder / CONFIG_FILE)
 
 
 def file_names(folder: Path) -> set[str]:

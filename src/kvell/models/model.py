@@ -5,14 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvell.backends.program import Program
-from kvell.models.architecture import read_config
 from kvell.models.checkpoint import Checkpoint
-from kvell.models.decoder import build_program
-from kvell.models.families import read_architecture
+from kvell.models.families import check_config, describe
 from kvell.models.generation import read_eos_token_ids, read_generation_config, read_sampling_defaults
-from kvell.models.layout import refuse_adapter
+from kvell.models.layout import read_config, refuse_adapter
 from kvell.models.settings import unreadable
+from kvell.program.blocks import Program
 
 
 @dataclass(frozen=True)
@@ -25,22 +23,26 @@ class Model:
     max_new_tokens: int | None
 
 
-def load_model(folder: str | Path) -> Model:
-    """Reads configs, headers and small vectors. Matrices stay on disk until a back end reads them."""
+def load_model(folder: str | Path, served_context: int | None = None) -> Model:
+    """Reads configs, headers and small vectors. Matrices stay on disk until a back end reads them.
+
+    Some kinds of RoPE depend on `served_context`, which defaults to the model's own.
+    """
     folder = Path(folder)
     try:
         refuse_adapter(folder)
-        config = read_config(folder)
-        architecture = read_architecture(config)
+        check_config(read_config(folder))
         generation = read_generation_config(folder)
-        program = build_program(architecture, Checkpoint(folder))
+        weights = Checkpoint(folder)
+        program, config, context_length, _ = describe(read_config(folder), weights, served_context)
+        weights.refuse_unused()
     except OSError as error:
         raise unreadable(Path(error.filename or folder), error) from error
     return Model(
         folder=folder,
         program=program,
-        context_length=architecture.context_length,
-        eos_token_ids=read_eos_token_ids(generation, config, architecture.vocab_size),
+        context_length=context_length,
+        eos_token_ids=read_eos_token_ids(generation, config, program.vocab_size),
         sampling_defaults=read_sampling_defaults(generation),
         max_new_tokens=generation.count("max_new_tokens") if "max_new_tokens" in generation else None,
     )

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvell.backends.program import Floats, Rope
 from kvell.errors import ModelError
 from kvell.models.settings import Settings, is_number
+from kvell.program.blocks import Floats, Rope
 
 _ONE = np.float32(1)
 
 
-def read_rope(config: Settings, head_dim: int, context_length: int, partial: bool = False) -> Rope:
+def read_rope(config: Settings, head_dim: int, context_length: int, served_context: int, partial: bool) -> Rope:
     """With `partial`, the config may have only the first part of a head turn."""
     # transformers 5 writes `rope_parameters`, with the base inside; earlier versions write `rope_scaling`.
     scaling = config.section("rope_scaling")
@@ -50,7 +50,7 @@ def read_rope(config: Settings, head_dim: int, context_length: int, partial: boo
         exponents = np.arange(0, turning, 2, dtype=np.float32) / np.float32(turning)
         # Through float64, so that the result does not depend on the machine's float32 pow.
         periods = (np.float64(np.float32(base)) ** exponents.astype(np.float64)).astype(np.float32)
-        rope = _KINDS[kind](periods, _Scaling(scaling, base, trained_length, context_length))
+        rope = _KINDS[kind](periods, _Scaling(scaling, base, trained_length, context_length, served_context))
     if not (np.isfinite(rope.frequencies).all() and rope.frequencies.all() and math.isfinite(rope.gain)):
         raise ModelError(f"{config.path}: the RoPE frequencies do not fit float32; correct rope_theta or its scaling")
     return rope
@@ -62,6 +62,7 @@ class _Scaling:
     base: float
     trained_length: int  # positions, before the context was stretched
     context_length: int
+    served_context: int
 
 
 # Each kind turns `periods` (positions per radian, one for each channel pair) into a Rope.

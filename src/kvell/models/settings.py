@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,7 @@ class Settings:
     path: Path
     values: dict[str, Any]
     prefix: str = ""  # the enclosing keys, for messages
+    _read: set[str] = field(default_factory=set, compare=False)  # keys, with their prefixes
 
     @classmethod
     def read(cls, path: Path) -> Settings:
@@ -65,7 +66,13 @@ class Settings:
 
     def with_defaults(self, **defaults: object) -> Settings:
         """Fills keys that the file leaves out. A null stays."""
-        return Settings(self.path, defaults | self.values, self.prefix)
+        return Settings(self.path, defaults | self.values, self.prefix, self._read)
+
+    def with_values(self, **values: object) -> Settings:
+        return Settings(self.path, self.values | values, self.prefix, self._read)
+
+    def was_read(self, key: str) -> bool:
+        return self.prefix + key in self._read
 
     def invalid(self, key: str, expected: str) -> ModelError:
         found = brief(self.values[key]) if key in self else "missing"
@@ -76,6 +83,7 @@ class Settings:
         return ModelError(f"{self.path}: {option} is not supported; use a model with {supported}")
 
     def get(self, key: str, default: Any, allowed: Callable[[Any], bool], expected: str) -> Any:
+        self._read.add(self.prefix + key)
         value = self.values[key] if key in self else default
         if value is None or not allowed(value):
             raise self.invalid(key, expected)
@@ -103,7 +111,7 @@ class Settings:
     def section(self, key: str) -> Settings:
         """The object under `key`, empty when absent."""
         values = self.get(key, {}, lambda value: isinstance(value, dict), "a JSON object")
-        return Settings(self.path, values, f"{self.prefix}{key}.")
+        return Settings(self.path, values, f"{self.prefix}{key}.", self._read)
 
 
 def is_number(value: object) -> bool:

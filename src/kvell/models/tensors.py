@@ -9,7 +9,9 @@ import json
 import math
 import mmap
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +43,10 @@ class Tensor:
     offset: int  # bytes from the start of the file
     size: int  # bytes
 
+    @property
+    def itemsize(self) -> int:
+        return FLOAT_TYPES[self.dtype].itemsize
+
     def read(self) -> NDArray[Any]:
         """A read-only view of the file, unmapped when the array is dropped."""
         lead = self.offset % mmap.ALLOCATIONGRANULARITY
@@ -56,10 +62,13 @@ class Tensor:
         array = np.frombuffer(mapping, FLOAT_TYPES[self.dtype], offset=lead).reshape(self.shape)
         return array if array.flags.aligned else array.copy()
 
-    def cut(self, count: int) -> list[Tensor]:
-        """Its rows as so many equal matrices. Leading dimensions all count as rows."""
-        shape, size = (math.prod(self.shape[:-1]) // count, self.shape[-1]), self.size // count
-        return [Tensor(self.path, self.dtype, shape, self.offset + i * size, size) for i in range(count)]
+    def split(self, heights: Sequence[int]) -> list[Tensor]:
+        """Its rows as matrices of these heights. Leading dimensions all count as rows."""
+        row_bytes = self.size // sum(heights)
+        return [
+            Tensor(self.path, self.dtype, (height, self.shape[-1]), self.offset + first * row_bytes, height * row_bytes)
+            for first, height in zip(accumulate(heights, initial=0), heights, strict=False)
+        ]
 
     def equals(self, other: Tensor) -> bool:
         """Compares piece by piece, so that neither tensor becomes resident."""

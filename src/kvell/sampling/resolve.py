@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 from blake3 import blake3
 
-from kvell.backends.step import BIAS, Sampling
 from kvell.errors import RequestError
+from kvell.program.step import BIAS, Sampling
 from kvell.sampling.params import SamplingParams
 
 NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}

@@ -18,9 +18,11 @@ class StepCost:
     The unit of work is one token that attends to nothing and predicts nothing.
     """
 
-    def __init__(self, key_work: float = 0.0, output_work: float = 0.0) -> None:
-        """The work of attending to one key, and of predicting one token."""
-        self._key_work, self._output_work = key_work, output_work
+    def __init__(
+        self, key_work: float = 0.0, output_work: float = 0.0, near_work: float = 0.0, window: int = 0
+    ) -> None:
+        """The work of attending to one key, of predicting one token, and more for each of the last `window` keys."""
+        self._key_work, self._output_work, self._near_work, self._window = key_work, output_work, near_work, window
         self.base, self.rate = 0.02, 0.004  # guesses; only their ratio outlives the first measurement
         self._base_evidence = self._rate_evidence = 0.0
 
@@ -30,15 +32,18 @@ class StepCost:
         return self.rate if self._rate_evidence >= 0.5 else None
 
     def work(self, start: int, length: int, outputs: int = 0) -> float:
-        return length * (1 + self._key_work * (start + length / 2)) + self._output_work * outputs
+        keys = start + length / 2
+        attending = self._key_work * keys + self._near_work * min(keys, self._window)
+        return length * (1 + attending) + self._output_work * outputs
 
     def work_of(self, spans: Iterable[Span]) -> float:
         return sum(self.work(span.start, span.length, span.outputs) for span in spans)
 
     def length_for(self, start: int, work: float, scored: bool) -> int:
         """The longest span from `start` that takes no more than `work`."""
-        linear = 1 + self._key_work * start + self._output_work * scored
-        return int(2 * work / (linear + math.sqrt(linear**2 + 2 * self._key_work * work)))
+        linear = 1 + self._key_work * start + self._near_work * min(start, self._window) + self._output_work * scored
+        growth = self._key_work + self._near_work * (start < self._window)
+        return int(2 * work / (linear + math.sqrt(linear**2 + 2 * growth * work)))
 
     def seconds(self, work: float) -> float:
         return float((self.base**_BLEND + (self.rate * work) ** _BLEND) ** (1 / _BLEND))

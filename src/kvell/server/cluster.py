@@ -14,11 +14,11 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from kvell.backends.step import PAGE_TOKENS
 from kvell.cache.peer.lender import Lender
 from kvell.cache.peer.messages import SIGNATURE_HEADER, Wish, sign
 from kvell.engine.core import Engine
 from kvell.errors import OptionError, RequestError
+from kvell.program.step import PAGE_TOKENS
 from kvell.server.auth import tenant_named
 from kvell.server.body import read_body
 from kvell.server.settings import ServerSettings

@@ -9,10 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from kvell.backends.base import Backend
-from kvell.backends.step import PAGE_TOKENS, Cost, Work
 from kvell.cache.chain import Chain
 from kvell.cache.keys import Space
 from kvell.cache.prefix import PrefixCache
+from kvell.program.cost import Cost
+from kvell.program.step import PAGE_TOKENS, Work
 from kvell.scheduler.cost import StepCost
 from kvell.speculative.drafter import Draftable, Guess
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from kvell.backends.step import Sampling
 from kvell.cache.keys import Space
+from kvell.program.step import Sampling
 from kvell.scheduler.request import Request
 
 

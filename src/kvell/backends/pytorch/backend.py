@@ -11,16 +11,18 @@ import numpy as np
 import torch
 
 from kvell.backends.base import Limits, Pages, Progress, unwatched
-from kvell.backends.program import Floats, Program
 from kvell.backends.pytorch.batch import Staging
 from kvell.backends.pytorch.decoder import Decoder
 from kvell.backends.pytorch.device import Device
 from kvell.backends.pytorch.pool import DevicePages
 from kvell.backends.pytorch.sampler import BYTES_PER_LOGIT, Row, predict
 from kvell.backends.pytorch.weights import Loader
-from kvell.backends.step import PAGE_TOKENS, Cost, PageLayout, Prediction, Sampling, Work
 from kvell.errors import ModelError
 from kvell.kernels.tiles import SHORT_SPAN
+from kvell.program.blocks import Floats, Program
+from kvell.program.cost import Cost
+from kvell.program.layout import PageLayout
+from kvell.program.step import PAGE_TOKENS, Prediction, Sampling, Work
 
 _LOGIT_ROWS = 64  # a scored prompt needs logits for every row; take them this many at a time
 _SPARE_BYTES = 1 << 29  # for cuBLAS, attention's partial sums, and gaps between tensors
@@ -28,13 +30,13 @@ _SPARE_BYTES = 1 << 29  # for cuBLAS, attention's partial sums, and gaps between
 
 class TorchBackend:
     def __init__(self, program: Program, device: Device, progress: Progress = unwatched) -> None:
-        if program.head_dim > device.largest_head:
+        if (head_dim := max(block.head_dim for block in program.attending)) > device.largest_head:
             raise ModelError(
-                f"This model's heads have {program.head_dim} channels, and the GPU kernels take up to "
+                f"This model's heads have {head_dim} channels, and the GPU kernels take up to "
                 f"{device.largest_head}. Use --device cpu."
             )
         self._device = device
-        self.layout = PageLayout(program.layers, program.kv_heads, program.head_dim)
+        self.layout = PageLayout.of(program)
         self.vocab_size = program.vocab_size
         self._lock, self._seconds = threading.Lock(), 0.0
         with device.in_use():
@@ -43,7 +45,7 @@ class TorchBackend:
             self._staging = Staging(program, device)
         self.fingerprint = loader.fingerprint.hexdigest()
         launched = len(program.blocks) if device.launches_ops else 0
-        self.cost = replace(Cost.of(program, loader.weight_bytes, self.layout), launched_blocks=launched)
+        self.cost = replace(Cost.of(program, loader.weight_bytes), launched_blocks=launched)
         self.facts = {"isa": device.kernel_name, "threads": device.threads, "dtype": loader.dtype_name}
         self._warm_up()
 

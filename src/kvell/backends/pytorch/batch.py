@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvell.backends.program import Program
 from kvell.backends.pytorch.device import Device
-from kvell.backends.step import PAGE_TOKENS, Work
 from kvell.kernels.tiles import AttentionPlan, Sequences
+from kvell.program.blocks import Program
+from kvell.program.step import PAGE_TOKENS, Work
 
 _LEAST_ENTRIES = 1 << 18  # enough for 64 sequences of 100,000 tokens
 _ALIGNMENT = 4  # entries; Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes
@@ -38,7 +38,7 @@ class Staging:
     """
 
     def __init__(self, program: Program, device: Device) -> None:
-        self._program, self._device = program, device
+        self._program, self._shape, self._device = program, program.attending[0], device
         self._allocate(_LEAST_ENTRIES)
 
     def stage(self, batch: Sequence[Work], pool_pages: int) -> Batch:
@@ -47,10 +47,10 @@ class Staging:
         # A padding row is a sequence of one query and no keys.
         query_counts = np.array([work.length for work in batch] + [1] * padding)
         key_counts = np.array([work.start + work.length for work in batch] + [0] * padding)
-        group = program.heads // program.kv_heads
-        sequences = Sequences(query_counts, key_counts, PAGE_TOKENS, group, program.head_dim, key_itemsize=2)
+        group = self._shape.heads // self._shape.kv_heads
+        sequences = Sequences(query_counts, key_counts, PAGE_TOKENS, group, self._shape.head_dim, key_itemsize=2)
         page_counts = sequences.page_counts[:streams]
-        page_ids = np.concatenate([work.pages[:count] for work, count in zip(batch, page_counts, strict=True)])
+        page_ids = np.concatenate([work.pages.ravel()[:count] for work, count in zip(batch, page_counts, strict=True)])
         tokens = np.concatenate([work.tokens[work.start : work.start + work.length] for work in batch])
         # On a GPU, a wild index would spoil other requests' pages, or end the process.
         _check("token", tokens, query_counts[:streams].sum(), program.vocab_size)

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, linear, rms_norm, silu
 
-from kvell.backends.program import Program
 from kvell.backends.pytorch.batch import Batch
 from kvell.backends.pytorch.device import Kernels
 from kvell.backends.pytorch.pool import DevicePages
 from kvell.backends.pytorch.weights import Attention, Block, Experts, GatedMlp, Linear, Norm, Weights
 from kvell.kernels.routing import choose_experts
+from kvell.program.blocks import Program
 
 
 class Decoder:
@@ -19,6 +19,7 @@ class Decoder:
 
     def __init__(self, program: Program, weights: Weights, kernels: Kernels) -> None:
         self._program, self._weights, self._kernels = program, weights, kernels
+        self._shape = program.attending[0]
         self.dtype = weights.embedding.dtype
         # At most this much is alive for a token: a few float32 copies of the residual stream, and of a block's widest.
         self.token_bytes = 12 * (2 * weights.embedding.shape[1] + max(map(_width, weights.blocks)))
@@ -27,7 +28,7 @@ class Decoder:
         """Stores the batch's KV, and returns its last hidden states [tokens, hidden]."""
         program, weights = self._program, self._weights
         angles = batch.positions[:, None, None] * weights.frequencies
-        turns = _scaled(angles.cos(), program.rope.gain), _scaled(angles.sin(), program.rope.gain)
+        turns = _scaled(angles.cos(), self._shape.rope.gain), _scaled(angles.sin(), self._shape.rope.gain)
         x = _scaled(embedding(batch.tokens, weights.embedding).float(), program.embedding_gain)
         layers = iter(pool.layers)
         for block in weights.blocks:
@@ -51,17 +52,17 @@ class Decoder:
     def _attention(
         self, block: Attention, x: Tensor, batch: Batch, turns: tuple[Tensor, Tensor], keys: Tensor, values: Tensor
     ) -> Tensor:
-        program, kernels = self._program, self._kernels
-        heads = _project(x, block.query_key_value).unflatten(1, (-1, program.head_dim))
-        query, key, value = heads.split([program.heads, program.kv_heads, program.kv_heads], dim=1)
+        kernels = self._kernels
+        heads = _project(x, block.query_key_value).unflatten(1, (-1, self._shape.head_dim))
+        query, key, value = heads.split([self._shape.heads, self._shape.kv_heads, self._shape.kv_heads], dim=1)
         for part, norm in ((query, block.query_norm), (key, block.key_norm)):
             if norm:
                 part.copy_(_norm(part, norm))
-        kernels.rotate(heads[:, : program.heads + program.kv_heads], *turns, program.rope.interleaved)
+        kernels.rotate(heads[:, : self._shape.heads + self._shape.kv_heads], *turns, self._shape.rope.interleaved)
         # New K and V go to the pool first and are read back rounded, so a cached and a fresh token look alike.
         kernels.store(key, batch.slots, keys)
         kernels.store(value, batch.slots, values)
-        attended = kernels.attend(query, keys, values, batch.attention, program.attention_scale, True, block.window)
+        attended = kernels.attend(query, keys, values, batch.attention, self._shape.scale, True, block.window)
         return _project(attended.flatten(1), block.output)
 
     def _experts(self, block: Experts, x: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvell.backends.pytorch.device import Device
-from kvell.backends.step import PAGE_TOKENS, PageLayout
+from kvell.program.layout import PageLayout
+from kvell.program.step import PAGE_TOKENS
 
 _SLAB_BYTES = 64 << 20
 _LEAST_SLAB_PAGES = 8
@@ -25,7 +26,7 @@ class DevicePages:
         self._bytes = torch.empty(count, layout.page_bytes, dtype=torch.uint8, device=device.place)
         self.nbytes = self._bytes.nbytes
         # The order is that of the CPU back end: for each layer and KV head, V [tokens][dim], then K [dim][tokens].
-        halves = self._bytes.view(torch.float16).view(count, layout.layers, layout.kv_heads, 2, -1)
+        halves = self._bytes.view(torch.float16).view(count, len(layout.slots), layout.slots[0].memory.heads, 2, -1)
         keys = halves[..., 1, :].unflatten(-1, (-1, PAGE_TOKENS)).permute(1, 0, 4, 2, 3)
         values = halves[..., 0, :].unflatten(-1, (PAGE_TOKENS, -1)).permute(1, 0, 3, 2, 4)
         self.layers = list(zip(keys, values, strict=True))  # each [pages, PAGE_TOKENS, kv_heads, head_dim]

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from kvell.backends.pytorch.device import Device
-from kvell.backends.step import NO_TOKEN, Prediction, Sampling
+from kvell.program.step import NO_TOKEN, Prediction, Sampling
 
 BYTES_PER_LOGIT = 80  # alive at once, when top-k and top-p apply
 _GREEDY_BELOW = 1e-5

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvell.backends import program as spec
 from kvell.backends.base import Progress
-from kvell.backends.fingerprint import Fingerprint
 from kvell.backends.pytorch.device import Device, to_tensor
+from kvell.program import blocks as spec
+from kvell.program.identity import Fingerprint
 
 # Stored keys depend on it. It marks a change in what a page means, not in its rounding, which varies with the batch.
 _PAGE_VERSION = 1
@@ -79,8 +79,9 @@ class Loader:
         self.fingerprint.add("torch", _PAGE_VERSION, device.place.type, self.dtype_name)
 
     def load(self, progress: Progress) -> Weights:
-        program, rope, total = self._program, self._program.rope, len(self._program.blocks) + 1
-        self.fingerprint.add(program.heads, program.kv_heads, program.head_dim, float(program.attention_scale))
+        program, first, total = self._program, self._program.attending[0], len(self._program.blocks) + 1
+        rope = first.rope
+        self.fingerprint.add(first.heads, first.kv_heads, first.head_dim, float(first.scale))
         self.fingerprint.add(float(rope.gain), rope.interleaved, float(program.embedding_gain))
         frequencies, embedding = self._floats(rope.frequencies), self._join([program.embedding], self._dtype)
         blocks = []
@@ -95,8 +96,10 @@ class Loader:
         return Weights(embedding, frequencies, blocks, norm, head)
 
     def _block(self, block: spec.Block) -> Block:
+        assert isinstance(block, spec.Attention | spec.GatedMlp | spec.Experts)
         norm = self._norm(block.norm)
         if isinstance(block, spec.Attention):
+            assert block.key and block.value
             self.fingerprint.add("attention", block.window)
             matrices = self._linear(block.query, block.key, block.value), self._linear(block.output)
             head_norms = self._option(block.query_norm), self._option(block.key_norm)

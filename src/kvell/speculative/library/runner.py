@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvell.backends.step import PAGE_TOKENS, Sampling, Work
+from kvell.program.step import PAGE_TOKENS, Sampling, Work
 from kvell.speculative.library.arguments import Tokens, is_tensor
 from kvell.speculative.library.distribution import Floats
 
@@ -55,14 +56,14 @@ class PagedRunner:
         self.tensors = False
         self._llm, self._layout = llm, backend.layout
         self._pool: Pages = np.empty((0, backend.layout.page_bytes), np.uint8)
-        self._tables = np.empty((0, 0), np.int32)  # [batch, pages]
+        self._tables = np.empty((0, backend.layout.tables, 0), np.int32)  # [batch, tables, depth]
 
     def follow(self, input_ids: object) -> None:
         self.tensors = is_tensor(input_ids)
 
     def run(self, tokens: Tokens, start: int, outputs: int) -> Floats:
         backend, (batch, end) = self._llm._lend_backend(), tokens.shape
-        if batch != len(self._tables) or _pages_for(end) > self._tables.shape[1]:
+        if batch != len(self._tables) or _pages_for(end) > self._tables.shape[2]:
             self._grow(backend, batch, start, end)
         rows = zip(tokens.astype(np.int32, order="C"), self._tables, strict=True)
         work = [Work(row, table, start, end - start, outputs, _GREEDY) for row, table in rows]
@@ -71,25 +72,28 @@ class PagedRunner:
         return logits.reshape(batch, outputs, backend.vocab_size)
 
     def key_values(self, tokens: Tokens) -> KeyValues:
-        (batch, length), layout = tokens.shape, self._layout
-        pages, heads, dim = _pages_for(length), layout.kv_heads, layout.head_dim
-        # A head's page is V [tokens][dim], then K [dim][tokens] (csrc/formats.h).
-        used = np.array([self._pool[page] for page in range(pages * batch)], np.uint8).view(np.float16)
-        halves = used.reshape(pages, batch, layout.layers, heads, 2, PAGE_TOKENS * dim).transpose(4, 2, 1, 3, 0, 5)
-        outer = layout.layers, batch, heads
-        values = halves[0].copy()
-        keys = halves[1].reshape(*outer, pages, dim, PAGE_TOKENS).swapaxes(-1, -2).copy()
-        keys, values = (part.reshape(*outer, pages * PAGE_TOKENS, dim)[..., :length, :] for part in (keys, values))
-        return tuple(zip(keys, values, strict=True))
+        length = tokens.shape[1]
+        used = self._tables[..., : _pages_for(length)]
+        pages = np.array([self._pool[page] for page in range(used.size)], np.uint8).view(np.float16)
+        pages = pages.reshape(used.size, self._layout.page_bytes // 2)
+
+        def gathered(part: NDArray[np.float16], table: int) -> NDArray[np.float16]:
+            rows = part[used[:, table]].reshape(len(used), used.shape[2] * PAGE_TOKENS, *part.shape[2:])
+            return rows[:, :length].swapaxes(1, 2)
+
+        layers = ((slot.table, *slot.split(pages)) for slot in self._layout.slots)
+        return tuple((gathered(keys, table), gathered(values, table)) for table, keys, values in layers)
 
     def _grow(self, backend: Backend, batch: int, kept: int, wanted: int) -> None:
         """Takes twice what is wanted, not the whole context, since a GPU's memory is taken at once."""
-        pages = batch * _pages_for(min(2 * wanted, self._llm.max_model_len))
+        tables = self._layout.tables  # none frees a page, since a rollback can go any way back
+        pages = batch * tables * _pages_for(min(2 * wanted, self._llm.max_model_len))
         pool = backend.reserve_pages(pages)
-        for page in range(batch * _pages_for(kept)):
+        for page in range(batch * tables * _pages_for(kept)):
             pool[page] = self._pool[page]
-        # The rows' pages alternate, so those in use come first, and keep their numbers.
-        self._pool, self._tables = pool, np.arange(pages, dtype=np.int32).reshape(-1, batch).T.copy()
+        # The tables' pages alternate, so those in use come first, and keep their numbers.
+        numbers = np.arange(pages, dtype=np.int32).reshape(-1, batch, tables)
+        self._pool, self._tables = pool, numbers.transpose(1, 2, 0).copy()
 
 
 def _pages_for(tokens: int) -> int:

@@ -1,0 +1,240 @@
+#include "attention.h"
+
+#include <cmath>
+
+namespace kvell {
+namespace {
+
+constexpr size_t kRowsPerTask = 32;
+
+// One layer of the pool, through each span's page table.
+class PagedLayer final : public KvSource {
+ public:
+  PagedLayer(const Step& step, Place place, size_t head_dim)
+      : KvSource(DType::f16, false), step_(step), place_(place), head_dim_(head_dim) {}
+
+  Half* locate(const Span& span, int kv_head, int page) const {
+    return step_.locate(span, place_, page) + kv_head * head_page_elements(head_dim_);
+  }
+  HeadPage head_page(int sequence, int kv_head, int page, void*) const override {
+    const Half* values = locate(step_.span(sequence), kv_head, page);
+    return {values + kPageTokens * head_dim_, values};
+  }
+  const void* upcoming(int sequence, int kv_head, int page) const override {
+    return head_page(sequence, kv_head, page, nullptr).keys;
+  }
+
+ private:
+  const Step& step_;
+  Place place_;
+  size_t head_dim_;
+};
+
+// The pool holds a latent once, as values want it. Turning it for the scores costs a tenth of one token's attention.
+class LatentLayer final : public KvSource {
+ public:
+  LatentLayer(const Step& step, Place place, int width)
+      : KvSource(DType::f16, true), step_(step), place_(place), width_(width) {}
+
+  HeadPage head_page(int sequence, int, int page, void* scratch) const override {
+    const Half* rows = step_.locate(step_.span(sequence), place_, page);
+    step_.cpu.kernels.transpose_page(rows, width_, static_cast<Half*>(scratch));
+    return {scratch, rows};
+  }
+  const void* upcoming(int sequence, int, int page) const override {
+    return step_.locate(step_.span(sequence), place_, page);
+  }
+
+ private:
+  const Step& step_;
+  Place place_;
+  int width_;
+};
+
+void require_room(const Pool& pool, Place place, size_t elements) {
+  require(place.table < pool.tables && place.offset + elements <= pool.page_elements, "a layer is outside its page");
+}
+
+Rows padded_rows(Scratch<float>& memory, size_t count, size_t width) {
+  const Rows rows = rows_in(memory, count, width);
+  for (size_t row = 0; row < count; ++row) std::fill(rows[row] + width, rows[row + 1], 0.0f);
+  return rows;
+}
+
+}  // namespace
+
+Attention::Attention(const Packer& packer, Norm norm, std::span<const Weights> inputs, const Weights& output,
+                     Options options)
+    : options_(std::move(options)), parts_(inputs.size()) {
+  const AttentionShape& shape = options_.shape;
+  require(shape.heads > 0 && shape.kv_heads > 0 && shape.heads % shape.kv_heads == 0, "kv_heads must divide heads");
+  const size_t head_dim = shape.head_dim, width = shape.heads * head_dim;
+  require(shape.head_dim > 0 && 2 * options_.rope.frequencies.size() <= head_dim, "RoPE is wider than a head");
+  const auto fits_a_head = [&](const std::optional<Norm>& n) { return !n || n->gain.size() >= head_dim; };
+  const auto makes_kv = [&](const Weights& part) { return part.outputs == shape.kv_heads * head_dim; };
+  require(parts_ && parts_ <= 3 && inputs[0].outputs == width && inputs[0].inputs == packer.width &&
+              std::ranges::all_of(inputs.subspan(1), makes_kv) && fits_a_head(options_.query_norm) &&
+              fits_a_head(options_.key_norm) && fits_a_head(options_.value_norm) && shape.window >= 0 &&
+              options_.growth_period > 0 && (options_.sinks.empty() || options_.sinks.size() == size_t(shape.heads)),
+          "attention weights do not fit the model's shape");
+  require_room(packer.pool, options_.place, shape.kv_heads * head_page_elements(head_dim));
+  in_ = packer.pack(inputs, Epilogue::store, std::move(norm), packer.rehearsal.hidden);
+  out_ = packer.pack_result(output, attend(packer.rehearsal), width);
+}
+
+void Attention::run(Step& step) const {
+  step.multiply(*out_, attend(step), step.sum());
+  step.profile.ran(Profile::output);
+}
+
+Rows Attention::attend(Step& step) const {
+  const AttentionShape& shape = options_.shape;
+  const Rows qkv = step.multiply(*in_, step.hidden, step.scratch[0]);
+  step.profile.ran(Profile::qkv);
+  prepare(step, qkv, step.scratch[1].reserve(size_t(step.cpu.pool.size()) * shape.head_dim));
+  step.profile.ran(Profile::store_kv);
+
+  const Rows attended = padded_rows(step.scratch[1], qkv.count, size_t(shape.heads) * shape.head_dim);
+  const float* sinks = options_.sinks.empty() ? nullptr : options_.sinks.data();
+  step.attender(shape).run(qkv.data, qkv.stride, PagedLayer(step, options_.place, shape.head_dim), attended.data,
+                           attended.stride, sinks);
+  step.profile.ran(Profile::attention);
+  return attended;
+}
+
+// `values` has room for one head per thread.
+void Attention::prepare(Step& step, Rows qkv, float* values) const {
+  const Kernels& kernels = step.cpu.kernels;
+  const size_t head_dim = options_.shape.head_dim, heads = options_.shape.heads, kv_heads = options_.shape.kv_heads;
+  const size_t group = heads / kv_heads, pairs = options_.rope.frequencies.size();
+  const PagedLayer pages(step, options_.place, head_dim);
+  const float* angles = step.angles(options_.rope);
+  const auto normalize = [&](float* head, const std::optional<Norm>& norm) {
+    if (norm) kernels.norm_head(head, norm->gain.data(), head_dim, norm->eps);
+  };
+  step.cpu.pool.run(divide_up(qkv.count, kRowsPerTask) * kv_heads, [&](size_t task, int thread) {
+    const size_t kv_head = task % kv_heads, first = task / kv_heads * kRowsPerTask;
+    for (size_t row = first; row < std::min(qkv.count, first + kRowsPerTask); ++row) {
+      const auto [span, position] = step.tokens[row];
+      const float* cos = angles + row * 2 * pairs;
+      const auto turn = [&](float* head, const std::optional<Norm>& norm) {
+        normalize(head, norm);
+        kernels.rotate(head, cos, cos + pairs, pairs, options_.rope.interleaved);
+      };
+      float* queries = qkv[row] + kv_head * group * head_dim;
+      for (size_t i = 0; i < group; ++i) turn(queries + i * head_dim, options_.query_norm);
+      if (options_.growth) {
+        const float gain = 1 + options_.growth * float(std::log(1.0 + position / options_.growth_period));
+        for (size_t i = 0; i < group * head_dim; ++i) queries[i] *= gain;
+      }
+      if (!stores()) continue;
+      float* key = qkv[row] + (heads + kv_head) * head_dim;
+      float* value = parts_ == 3 ? key + kv_heads * head_dim : values + thread * head_dim;
+      if (parts_ == 2) std::copy_n(key, head_dim, value);
+      turn(key, options_.key_norm);
+      normalize(value, options_.value_norm);
+      kernels.store_kv(key, value, head_dim, position % kPageTokens,
+                       pages.locate(*span, kv_head, position / kPageTokens));
+    }
+  });
+}
+
+LatentAttention::LatentAttention(const Packer& packer, const Parts& parts, Options options)
+    : options_(std::move(options)) {
+  const size_t heads = parts.keys.size(), turning = 2 * options_.rope.frequencies.size();
+  require(heads && parts.values.size() == heads, "latent attention needs a key and a value matrix for each head");
+  const size_t rank = parts.keys[0].outputs, width = rank + turning;
+  const Weights& first = parts.query_down ? *parts.query_down : parts.query;
+  require(rank % 32 == 0 && parts.values[0].inputs == rank && parts.latent.outputs == width &&
+              parts.query.outputs == heads * (parts.keys[0].inputs + turning) && first.inputs == packer.width &&
+              parts.latent.inputs == packer.width && options_.latent_norm.gain.size() >= rank &&
+              (!parts.query_down || first.outputs == parts.query.inputs),
+          "latent attention weights do not fit the model's shape");
+  require_room(packer.pool, options_.place, kPageTokens * width);
+  shape_ = {int(heads), 1, int(width), options_.scale, true, 0, int(rank)};
+
+  Step& step = packer.rehearsal;
+  Rows inputs = step.hidden;
+  if (parts.query_down) {
+    query_down_ = packer.pack({&first, 1}, Epilogue::store, parts.norm, inputs);
+    inputs = step.multiply(*query_down_, inputs, step.scratch[1]);
+  }
+  query_ = packer.pack({&parts.query, 1}, Epilogue::store, query_down_ ? parts.query_norm : parts.norm, inputs);
+  latent_ = packer.pack({&parts.latent, 1}, Epilogue::store, parts.norm, step.hidden);
+  keys_ = packer.pack(parts.keys, Epilogue::store, {}, {}, heads);
+  values_ = packer.pack(parts.values, Epilogue::store, {}, {}, heads);
+  out_ = packer.pack_result(parts.output, attend(step, inputs), heads * values_->outputs());
+}
+
+size_t LatentAttention::weight_bytes() const {
+  return (query_down_ ? query_down_->bytes() : 0) + query_->bytes() + latent_->bytes() + out_->bytes() +
+         shape_.heads * (keys_->bytes() + values_->bytes());
+}
+
+void LatentAttention::run(Step& step) const {
+  const Rows inputs = query_down_ ? step.multiply(*query_down_, step.hidden, step.scratch[1]) : step.hidden;
+  step.multiply(*out_, attend(step, inputs), step.sum());
+  step.profile.ran(Profile::output);
+}
+
+Rows LatentAttention::attend(Step& step, Rows query_inputs) const {
+  const size_t rank = shape_.value_dim, width = shape_.head_dim, plain = keys_->inputs(), pairs = (width - rank) / 2;
+  const Rows given = step.multiply(*query_, query_inputs, step.scratch[0]);
+  const Rows queries = by_head(step, *keys_, given, plain + 2 * pairs, width, step.scratch[1]);
+  const float* angles = step.angles(options_.rope);
+  step.cpu.pool.run(given.count, [&](size_t row, int) {
+    const float* cos = angles + row * 2 * pairs;
+    for (int head = 0; head < shape_.heads; ++head) {
+      float* turning = queries[row] + head * width + rank;
+      std::copy_n(given[row] + head * (plain + 2 * pairs) + plain, 2 * pairs, turning);
+      step.cpu.kernels.rotate(turning, cos, cos + pairs, pairs, options_.rope.interleaved);
+    }
+  });
+  store(step);
+  step.profile.ran(Profile::qkv);
+
+  const Rows attended = rows_in(step.scratch[0], given.count, shape_.heads * rank);
+  step.attender(shape_).run(queries.data, queries.stride, LatentLayer(step, options_.place, width), attended.data,
+                            attended.stride);
+  step.profile.ran(Profile::attention);
+  return by_head(step, *values_, attended, rank, values_->outputs(), step.scratch[1]);
+}
+
+void LatentAttention::store(Step& step) const {
+  const Kernels& kernels = step.cpu.kernels;
+  const size_t rank = shape_.value_dim, width = shape_.head_dim, pairs = (width - rank) / 2;
+  const Rows latents = step.multiply(*latent_, step.hidden, step.scratch[0]);
+  const float* angles = step.angles(options_.rope);
+  step.cpu.pool.run(latents.count, [&](size_t row, int) {
+    const auto [span, position] = step.tokens[row];
+    const float* cos = angles + row * 2 * pairs;
+    kernels.norm_head(latents[row], options_.latent_norm.gain.data(), rank, options_.latent_norm.eps);
+    kernels.rotate(latents[row] + rank, cos, cos + pairs, pairs, options_.rope.interleaved);
+    Half* page = step.locate(*span, options_.place, position / kPageTokens);
+    kernels.store_latent(latents[row], width, page + position % kPageTokens * width);
+  });
+}
+
+// Each head of each row times that head's matrix. The strides are those between two heads of one row.
+Rows LatentAttention::by_head(Step& step, const Matrix& stack, Rows input, size_t head_stride, size_t result_stride,
+                              Scratch<float>& memory) const {
+  const size_t heads = shape_.heads, count = input.count;
+  const Rows gathered = rows_in(step.scratch[2], heads * count, stack.inputs());
+  std::vector<uint32_t> ends(heads);
+  step.cpu.pool.run(heads, [&](size_t head, int) {
+    ends[head] = (head + 1) * count;
+    for (size_t row = 0, at = head * count; row < count; ++row, ++at) {
+      std::fill(std::copy_n(input[row] + head * head_stride, stack.inputs(), gathered[at]), gathered[at + 1], 0.0f);
+    }
+  });
+  const Rows products = step.multiply(stack, gathered, step.scratch[3], {ends, {}});
+  const Rows result = padded_rows(memory, count, heads * result_stride);
+  step.cpu.pool.run(count, [&](size_t row, int) {
+    for (size_t head = 0; head < heads; ++head) {
+      std::copy_n(products[head * count + row], stack.outputs(), result[row] + head * result_stride);
+    }
+  });
+  return result;
+}
+
+}  // namespace kvell

@@ -1,0 +1,88 @@
+#include "step.h"
+
+#include <cmath>
+#include <cstring>
+
+namespace kvell {
+
+void Step::begin(std::span<const Span> spans, const Pool& pool, const Weights& embedding) {
+  spans_ = spans, pool_ = pool, open_ = 0, ++rows_;
+  tokens.clear(), lengths_.clear();
+  for (const Span& span : spans) {
+    lengths_.push_back({span.count, span.start + span.count});
+    for (int i = 0; i < span.count; ++i) tokens.push_back({&span, span.start + i});
+  }
+  hidden = look_up(embedding, 0, embedding.inputs, hidden_);
+}
+
+void Step::keep_output_rows() {
+  size_t kept = 0;
+  for (size_t row = 0; row < tokens.size(); ++row) {
+    const Span& span = *tokens[row].span;
+    if (tokens[row].position < span.start + span.count - span.outputs) continue;
+    std::memmove(hidden[kept], hidden[row], hidden.stride * sizeof(float));
+    tokens[kept++] = tokens[row];
+  }
+  if (kept == tokens.size()) return;
+  tokens.resize(kept);
+  hidden.count = kept, ++rows_;
+  for (size_t i = 0; i < spans_.size(); ++i) lengths_[i].queries = spans_[i].outputs;
+}
+
+void Step::open_sum() {
+  if (open_ == sums_.size()) sums_.emplace_back();
+  const size_t floats = hidden.count * hidden.stride;
+  std::fill_n(sums_[open_++].reserve(floats), floats, 0.0f);
+}
+
+Rows Step::close_sum() {
+  const Rows closed = sum();
+  --open_;
+  return closed;
+}
+
+Rows Step::look_up(const Weights& table, size_t first_column, size_t width, Scratch<float>& memory) const {
+  const Rows rows = rows_in(memory, tokens.size(), width);
+  for (size_t row = 0; row < rows.count; ++row) {
+    const auto* stored = static_cast<const std::byte*>(table.row(tokens[row].span->tokens[tokens[row].position]));
+    cpu.kernels.widen(stored + first_column * size_of(table.type), table.type, width, rows[row]);
+    for (size_t i = 0; table.gain != 1 && i < width; ++i) rows[row][i] *= table.gain;
+    std::fill(rows[row] + width, rows[row + 1], 0.0f);
+  }
+  return rows;
+}
+
+Rows Step::multiply(const Matrix& matrix, Rows input, Scratch<float>& memory, Groups groups) {
+  const Rows output = rows_in(memory, input.count, matrix.outputs());
+  multiply(matrix, input, output, groups);
+  return output;
+}
+
+// The angle is rounded to float32, as it is when models are trained.
+const float* Step::angles(const Rope& rope) {
+  auto found = std::ranges::find(angles_, rope, &Angles::rope);
+  if (found == angles_.end()) found = angles_.insert(found, {rope});
+  if (found->rows == rows_) return found->values.data();
+  const size_t pairs = rope.frequencies.size();
+  float* out = found->values.reserve(tokens.size() * 2 * pairs);
+  for (const Token& token : tokens) {
+    for (size_t i = 0; i < pairs; ++i) {
+      const double angle = float(token.position) * rope.frequencies[i];
+      out[i] = float(std::cos(angle)) * rope.gain;
+      out[pairs + i] = float(std::sin(angle)) * rope.gain;
+    }
+    out += 2 * pairs;
+  }
+  found->rows = rows_;
+  return found->values.data();
+}
+
+Attender& Step::attender(const AttentionShape& shape) {
+  auto found = std::ranges::find(plans_, shape, [](const Plan& plan) { return plan.attender.shape(); });
+  if (found == plans_.end()) found = plans_.insert(found, {Attender(cpu, shape)});
+  if (found->rows != rows_) found->attender.plan(lengths_);
+  found->rows = rows_;
+  return found->attender;
+}
+
+}  // namespace kvell

@@ -1,0 +1,137 @@
+"""Hands a program's blocks to the native decoder, which packs their weights."""
+
+from __future__ import annotations
+
+from dataclasses import is_dataclass
+from functools import singledispatchmethod
+from typing import Any
+
+from kvell import _native
+from kvell.backends.base import Progress
+from kvell.program.blocks import (
+    Attention,
+    Block,
+    Experts,
+    GatedMlp,
+    LatentAttention,
+    LayerEmbedding,
+    Linear,
+    Norm,
+    Parallel,
+    Program,
+    Scale,
+    Weight,
+)
+from kvell.program.identity import Fingerprint
+from kvell.program.layout import PageLayout
+
+Fields = dict[str, Any]
+
+
+class Packer:
+    """Stored keys depend on the order in which it feeds the fingerprint."""
+
+    def __init__(self, program: Program, layout: PageLayout, cpu: _native.Cpu, quant: str) -> None:
+        self._program, self._slots = program, iter(layout.slots_read(program))
+        self._tables: dict[Weight, _native.Table] = {}
+        self.fingerprint, first = Fingerprint(cpu.threads), program.attending[0]
+        self.fingerprint.add("cpu", _native.NUMERICS_VERSION, cpu.fused, quant)
+        shape = first.heads, first.kv_heads, first.head_dim, float(first.scale)
+        self.fingerprint.add(*shape, float(first.rope.gain), first.rope.interleaved)
+        self.fingerprint.add_array(first.rope.frequencies)
+        self.fingerprint.add_options(program, layout)
+        embedding = self._linear(Linear(program.embedding, gain=program.embedding_gain))
+        self._decoder = _native.Decoder(cpu, quant, embedding, layout.tables, layout.page_bytes // 2)
+
+    def pack(self, progress: Progress) -> _native.Decoder:
+        program, total = self._program, len(self._program.blocks) + 1
+        for done, block in enumerate(program.blocks):
+            progress(done, total)
+            self._add_whole(block)
+        # The head comes after the last KV, so it is no part of the fingerprint.
+        head = _fields(program.head, weight=program.head.weight.read())
+        self._decoder.set_head({"norm": vars(program.norm), "head": head, "cap": program.logit_cap})
+        progress(total, total)
+        return self._decoder
+
+    def _add_whole(self, block: Block) -> None:
+        after: Norm | None = getattr(block, "after", None)
+        if apart := after or isinstance(block, Parallel):
+            self._decoder.open_sum()
+        self._add(block)
+        if apart:
+            self._note("after", after)
+            self._decoder.close_sum({"after": after and vars(after)})
+
+    @singledispatchmethod
+    def _add(self, block: Block) -> None:
+        raise NotImplementedError(type(block).__name__)
+
+    @_add.register
+    def _attention(self, block: Attention) -> None:
+        self._note(None, block.norm)
+        if block.window:
+            self.fingerprint.add("window", block.window)
+        inputs = [self._linear(part) for part in (block.query, block.key, block.value) if part]
+        fields = _fields(block, inputs=inputs, output=self._linear(block.output), **next(self._slots)._asdict())
+        self._note("query", block.query_norm)
+        self._note("key", block.key_norm)
+        self._decoder.add_attention(fields)
+
+    @_add.register
+    def _latent_attention(self, block: LatentAttention) -> None:
+        matrices = self._read(block, "query_down", "query", "latent", "keys", "values", "output")
+        self._decoder.add_latent_attention(_fields(block, **matrices, **next(self._slots)._asdict()))
+
+    @_add.register
+    def _gated_mlp(self, block: GatedMlp) -> None:
+        self._note(None, block.norm)
+        self._decoder.add_gated_mlp(_fields(block, **self._read(block, "gate", "up", "down")))
+
+    @_add.register
+    def _experts(self, block: Experts) -> None:
+        self._note(None, block.norm)
+        self.fingerprint.add("experts", block.chosen, block.renormalize)
+        gate_up = [self._linear(part) for pair in zip(block.gates, block.ups, strict=True) for part in pair]
+        self._decoder.add_experts(_fields(block, gate_up=gate_up, **self._read(block, "router", "downs")))
+
+    @_add.register
+    def _layer_embedding(self, block: LayerEmbedding) -> None:
+        if block.table not in self._tables:
+            self._tables[block.table] = self._decoder.keep(self._linear(Linear(block.table, gain=block.table_gain)))
+        matrices = self._read(block, "projection", "gate", "output")
+        self._decoder.add_layer_embedding(_fields(block, table=self._tables[block.table], **matrices))
+
+    @_add.register
+    def _scale(self, block: Scale) -> None:
+        self._decoder.add_scale(block.gain)
+
+    @_add.register
+    def _parallel(self, block: Parallel) -> None:
+        for branch in block.branches:
+            self._add_whole(branch)
+
+    def _read(self, block: Block, *names: str) -> Fields:
+        def read(part: Linear | tuple[Linear, ...] | None) -> Any:
+            return [*map(self._linear, part)] if isinstance(part, tuple) else part and self._linear(part)
+
+        return {name: read(getattr(block, name)) for name in names}
+
+    def _linear(self, linear: Linear) -> Fields:
+        self.fingerprint.add_array(matrix := linear.weight.read())
+        if linear.gain != 1:
+            self.fingerprint.add("gain", float(linear.gain))
+        if linear.bias is not None:
+            self.fingerprint.add_array(linear.bias)
+        return _fields(linear, weight=matrix)
+
+    def _note(self, name: str | None, norm: Norm | None) -> None:
+        if norm:
+            if name:
+                self.fingerprint.add(name)
+            self.fingerprint.add(float(norm.eps))
+            self.fingerprint.add_array(norm.weight)
+
+
+def _fields(part: object, **given: Any) -> Fields:
+    return {name: vars(value) if is_dataclass(value) else value for name, value in vars(part).items()} | given

@@ -1,0 +1,112 @@
+"""Llama, and the families that differ from it in a few options."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from kvell.models.experts import Mixture
+from kvell.models.parts import Heads, Layer, Parts
+from kvell.program.blocks import Block, Program
+
+FeedForward = Callable[[Layer], Block]
+
+
+def stack(
+    parts: Parts,
+    feed_forward: FeedForward = Layer.mlp,
+    windows: Sequence[int] | None = None,
+    partial_rope: bool = False,
+    **attention: Any,
+) -> list[Block]:
+    """In each layer, attention of one shape and then `feed_forward`."""
+    shape, blocks = Heads.of(parts.config), list[Block]()
+    rope = parts.rope(shape.head_dim, partial=partial_rope)
+    for layer, window in zip(parts.layers, windows or [0] * len(parts.layers), strict=True):
+        blocks += [layer.attention(shape, rope, window=window, **attention), feed_forward(layer)]
+    return blocks
+
+
+def biases(parts: Parts) -> dict[str, Any]:
+    return dict.fromkeys(("bias", "output_bias"), parts.config.flag("attention_bias", False))
+
+
+def window_size(parts: Parts) -> int:
+    return parts.config.count("sliding_window", 0, minimum=0)
+
+
+def _plain_mlp(parts: Parts) -> FeedForward:
+    return lambda layer: layer.mlp(bias=parts.config.flag("mlp_bias", False))
+
+
+def _all_experts(parts: Parts) -> FeedForward:
+    return Mixture.of(parts.config, "num_local_experts", "intermediate_size").experts
+
+
+def llama(parts: Parts) -> Program:
+    return parts.program(stack(parts, _plain_mlp(parts), **biases(parts)))
+
+
+def mistral(parts: Parts) -> Program:
+    return parts.program(stack(parts, windows=parts.windows(window_size(parts), [True] * len(parts.layers))))
+
+
+def mixtral(parts: Parts) -> Program:
+    return parts.program(stack(parts, _all_experts(parts), [window_size(parts)] * len(parts.layers)))
+
+
+def _qwen_windows(parts: Parts, first: int) -> dict[str, Any]:
+    size = window_size(parts) * parts.config.flag("use_sliding_window", False)
+    return {"windows": parts.windows(size, (layer.number >= first for layer in parts.layers)), "keeps_all": True}
+
+
+def qwen2(parts: Parts) -> Program:
+    windows = _qwen_windows(parts, parts.config.count("max_window_layers", 28, minimum=0))
+    return parts.program(stack(parts, **windows, bias=True))
+
+
+def qwen3(parts: Parts) -> Program:
+    windows = _qwen_windows(parts, parts.config.count("max_window_layers", 28, minimum=0))
+    return parts.program(stack(parts, **windows, **biases(parts), head_norms=True))
+
+
+def qwen3_moe(parts: Parts) -> Program:
+    config = parts.config
+    step, renormalize = config.count("decoder_sparse_step", 1), config.flag("norm_topk_prob", False)
+    plain = config.get("mlp_only_layers", [], lambda value: isinstance(value, list), "a list of layer numbers")
+    count_key = "num_local_experts" if "num_local_experts" in config else "num_experts"
+    mixture = Mixture.of(config, count_key, "moe_intermediate_size")
+
+    def feed_forward(layer: Layer) -> Block:
+        dense = layer.number in plain or (layer.number + 1) % step
+        return layer.mlp() if dense else mixture.experts(layer, renormalize=renormalize)
+
+    return parts.program(stack(parts, feed_forward, **_qwen_windows(parts, 0), **biases(parts), head_norms=True))
+
+
+def glm(parts: Parts, norms_after: bool = False) -> Program:
+    shape, bias, blocks = Heads.of(parts.config), parts.config.flag("attention_bias", True), list[Block]()
+    rope = replace(parts.rope(shape.head_dim, partial=True), interleaved=True)
+    for layer in parts.layers:
+        after = [layer.norm(f"post_{name}_layernorm") if norms_after else None for name in ("self_attn", "mlp")]
+        blocks += [layer.attention(shape, rope, bias=bias, after=after[0]), layer.mlp(fused=True, after=after[1])]
+    return parts.program(blocks)
+
+
+def glm4(parts: Parts) -> Program:
+    return glm(parts, norms_after=True)
+
+
+def granite(parts: Parts, feed_forward: Callable[[Parts], FeedForward] = _plain_mlp) -> Program:
+    config = parts.config
+    parts.residual_gain = config.positive("residual_multiplier", 1.0)
+    return parts.program(
+        stack(parts, feed_forward(parts), **biases(parts), scale=config.positive("attention_multiplier", 1.0)),
+        embedding_gain=config.positive("embedding_multiplier", 1.0),
+        logit_gain=1 / config.positive("logits_scaling", 1.0),
+    )
+
+
+def granite_moe(parts: Parts) -> Program:
+    return granite(parts, _all_experts)

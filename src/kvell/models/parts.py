@@ -1,0 +1,185 @@
+"""What families are made of: blocks with weights of transformers' usual names, in the shapes that a config implies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kvell.errors import ModelError
+from kvell.models.checkpoint import Checkpoint
+from kvell.models.rope import read_rope
+from kvell.models.settings import Settings
+from kvell.program.blocks import Attention, Block, GatedMlp, Linear, Norm, Program, Rope, Weight
+
+_EMBEDDING = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
+_MOST_LAYERS = 1 << 12
+_WIDEST_HEAD = 1 << 16  # channels; far above any model, and keeps a wrong head_dim from exhausting memory
+
+
+@dataclass(frozen=True)
+class Heads:
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+    @classmethod
+    def of(cls, config: Settings) -> Heads:
+        hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+        kv_heads = config.count("num_key_value_heads", heads)
+        if heads % kv_heads:
+            raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
+        if "head_dim" not in config and hidden % (2 * heads):
+            raise config.invalid("hidden_size", f"an even multiple of num_attention_heads ({heads}), or set head_dim")
+        return cls(heads, kv_heads, head_width(config, "head_dim", hidden // heads))
+
+
+def head_width(config: Settings, key: str, default: int | None = None) -> int:
+    if (width := config.count(key, default)) % 2 or width > _WIDEST_HEAD:
+        raise config.invalid(key, f"an even number up to {_WIDEST_HEAD}")
+    return width
+
+
+class Parts:
+    """A family's view of a config and its weights. Defaults are those of transformers' LlamaConfig."""
+
+    def __init__(self, config: Settings, weights: Checkpoint, served_context: int | None) -> None:
+        self.config, self.weights = config, weights
+        self.hidden, self.norm_eps = config.count("hidden_size"), config.positive("rms_norm_eps", 1e-6)
+        self.context_length = config.count("max_position_embeddings", 2048)
+        self._served_context = served_context or self.context_length
+        if (layers := config.count("num_hidden_layers")) > _MOST_LAYERS:
+            raise config.invalid("num_hidden_layers", f"at most {_MOST_LAYERS}")
+        self.layers = [Layer(self, number) for number in range(layers)]
+        # A family may set these before it asks for any block.
+        self.norm_offset = 0.0  # is added to the stored weights of norms
+        self.residual_gain = 1.0  # multiplies each block's result
+
+    def rope(self, head_dim: int, config: Settings | None = None, partial: bool = False) -> Rope:
+        """With `partial`, the config may have only the first part of a head turn."""
+        return read_rope(config or self.config, head_dim, self.context_length, self._served_context, partial)
+
+    def kinds(self, key: str, allowed: tuple[Any, ...], default: Iterable[Any]) -> list[Any]:
+        """A list in the config with one of the allowed values for each layer."""
+        kinds: list[Any] = self.config.get(key, [], lambda value: isinstance(value, list), "a list of layer kinds")
+        if not all(kind in allowed for kind in kinds):
+            raise self.config.unsupported(key, f"only {' and '.join(map(str, allowed))} layers")
+        if kinds and len(kinds) != len(self.layers):
+            raise self.config.invalid(key, f"a list of {len(self.layers)}, one for each layer")
+        return kinds or list(default)
+
+    def windows(self, size: int, sliding: Iterable[bool]) -> list[int]:
+        """For each layer, the keys that a query sees. `sliding` stands in for `layer_types`."""
+        names = ("full_attention", "sliding_attention")[: 1 + bool(size)]
+        kinds = self.kinds("layer_types", names, (names[-each] for each in sliding))
+        return [size * (kind == "sliding_attention") for kind in kinds]
+
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        weight = self.weights.vector(f"{name}.weight", size or self.hidden)
+        return Norm(weight + self.norm_offset if self.norm_offset else weight, self.norm_eps)
+
+    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False, gain: float = 1.0) -> Linear:
+        weight = self.weights.take(f"{name}.weight", outputs, inputs)
+        return Linear(weight, self.weights.vector(f"{name}.bias", outputs) * gain if bias else None, gain)
+
+    def program(
+        self, blocks: Iterable[Block], embedding_gain: float = 1.0, logit_gain: float = 1.0, logit_cap: float = 0.0
+    ) -> Program:
+        embedding, head = self._embedding_and_head()
+        # An error in the head goes straight into the logits, so it never has fewer than 8 bits.
+        output = Linear(head, gain=logit_gain, least_bits=8)
+        return Program(embedding, tuple(blocks), self.norm("model.norm"), output, embedding_gain, logit_cap)
+
+    def _embedding_and_head(self) -> tuple[Weight, Weight]:
+        weights, tied = self.weights, self.config.flag("tie_word_embeddings", False)
+        shape, stored = (self.config.count("vocab_size"), self.hidden), weights.among(_EMBEDDING, _HEAD)
+        match [*{weights.shape(name) for name in stored}]:
+            case [(rows, self.hidden)] if rows != shape[0]:
+                raise ModelError(
+                    f"{weights.folder}: the weights have {rows} tokens but config.json says {shape[0]}; "
+                    f"if tokens were added or removed, set its vocab_size to {rows}"
+                )
+        if stored == [_EMBEDDING] and not tied:
+            raise ModelError(
+                f"{weights.folder}: the weights lack {_HEAD}; "
+                "if the head is the embedding, set tie_word_embeddings to true in config.json"
+            )
+        if tied and len(stored) < 2:  # savers differ in which name they keep
+            shared = weights.take([*stored, _EMBEDDING][0], *shape)
+            return shared, shared
+        embedding, head = weights.take(_EMBEDDING, *shape), weights.take(_HEAD, *shape)
+        # Fine-tuning can untie the head and leave the config saying otherwise. As in transformers, the weights win.
+        return embedding, embedding if tied and weights.equal(head, embedding) else head
+
+
+class Layer:
+    """Names are relative to the layer. A block's further fields are set with `dataclasses.replace`."""
+
+    def __init__(self, parts: Parts, number: int) -> None:
+        self.parts, self.number, self.name = parts, number, f"model.layers.{number}"
+
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        return self.parts.norm(f"{self.name}.{name}", size)
+
+    def linear(self, name: str, outputs: int, inputs: int | None = None, bias: bool = False) -> Linear:
+        return self.parts.linear(f"{self.name}.{name}", outputs, inputs or self.parts.hidden, bias)
+
+    def fused(self, name: str, *heights: int) -> list[Linear]:
+        """Matrices that are stored as one."""
+        whole = self.parts.weights.take(f"{self.name}.{name}.weight", sum(heights), self.parts.hidden)
+        return [*map(Linear, whole.split(heights))]
+
+    def result(self, name: str, inputs: int, bias: bool = False) -> Linear:
+        """A block's last matrix, whose output joins the residual stream."""
+        return self.parts.linear(f"{self.name}.{name}", self.parts.hidden, inputs, bias, self.parts.residual_gain)
+
+    def attention(
+        self,
+        shape: Heads,
+        rope: Rope,
+        *,
+        stored: str = "q k v",
+        bias: bool = False,
+        output_bias: bool = False,
+        head_norms: bool = False,
+        **fields: Any,
+    ) -> Attention:
+        """`stored` names the input matrices that there are, or is "qkv" if they are fused."""
+        sizes = {"q": shape.heads * shape.head_dim} | dict.fromkeys("kv", shape.kv_heads * shape.head_dim)
+        if stored == "qkv":
+            found = dict(zip(sizes, self.fused("self_attn.qkv_proj", *sizes.values()), strict=True))
+        else:
+            found = {each: self.linear(f"self_attn.{each}_proj", sizes[each], bias=bias) for each in stored.split()}
+        normed = [each for each in "qk" if head_norms and each in found]
+        norms = {each: self.norm(f"self_attn.{each}_norm", shape.head_dim) for each in normed}
+        block = Attention(
+            self.norm("input_layernorm"),
+            found["q"],
+            found.get("k"),
+            found.get("v"),
+            self.result("self_attn.o_proj", sizes["q"], output_bias),
+            **vars(shape),
+            scale=shape.head_dim**-0.5,
+            rope=rope,
+            query_norm=norms.get("q"),
+            key_norm=norms.get("k"),
+        )
+        return replace(block, **fields)
+
+    def mlp(
+        self,
+        size: int | None = None,
+        *,
+        name: str = "mlp",
+        norm: str = "post_attention_layernorm",
+        fused: bool = False,
+        bias: bool = False,
+        **fields: Any,
+    ) -> GatedMlp:
+        size = size or self.parts.config.count("intermediate_size")
+        if fused:
+            gate, up = self.fused(f"{name}.gate_up_proj", size, size)
+        else:
+            gate, up = (self.linear(f"{name}.{each}_proj", size, bias=bias) for each in ("gate", "up"))
+        return GatedMlp(self.norm(norm), gate, up, self.result(f"{name}.down_proj", size, bias), **fields)

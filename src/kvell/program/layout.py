@@ -1,0 +1,65 @@
+"""Where each block's memory lies in the pool. Stored pages depend on it, so it must not change for any model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvell.program.blocks import Memory, Program
+from kvell.program.step import PAGE_TOKENS
+
+
+class Slot(NamedTuple):
+    """A block's part of the pages that one of a sequence's tables lists."""
+
+    memory: Memory
+    table: int
+    offset: int  # fp16 elements
+
+    def split(self, pages: NDArray[np.float16]) -> tuple[NDArray[np.float16], NDArray[np.float16]]:
+        """Views of the keys and the values in [pages, elements], each [pages, PAGE_TOKENS, heads, head_dim]."""
+        heads, dim, _, latent = self.memory
+        own = pages[:, self.offset : self.offset + PAGE_TOKENS * self.memory.token_bytes // 2]
+        if latent:
+            return (rows := own.reshape(-1, PAGE_TOKENS, heads, dim)), rows
+        halves = own.reshape(-1, heads, 2, PAGE_TOKENS * dim)  # V [tokens][dim], then K [dim][tokens]
+        keys = halves[:, :, 1].reshape(-1, heads, dim, PAGE_TOKENS).transpose(0, 3, 1, 2)
+        return keys, halves[:, :, 0].reshape(-1, heads, PAGE_TOKENS, dim).transpose(0, 2, 1, 3)
+
+
+@dataclass(frozen=True)
+class PageLayout:
+    """All pages have one size, so one pool and every tier serve all groups of memory.
+
+    Table 0 lists the pages of the blocks that reach everything. The blocks with a window fill the pages of as many
+    further tables as they need, and a sequence holds only the last few entries of those.
+    """
+
+    slots: tuple[Slot, ...]  # one for each block that has memory, in order
+    page_bytes: int
+    tables: int = 1
+    reach: int = 0  # tokens, of the tables after the first
+
+    @classmethod
+    def of(cls, program: Program) -> PageLayout:
+        memories = [memory for leaf in program.leaves if (memory := leaf.memory)]
+        if all(memory.reach for memory in memories):  # a prefix is found through table 0, so that cannot be empty
+            memories = [memory._replace(reach=0) for memory in memories]
+        sizes = [PAGE_TOKENS * memory.token_bytes for memory in memories]
+        page_bytes = max(sum(size for size, memory in zip(sizes, memories, strict=True) if not memory.reach), *sizes)
+        slots, filled = [], [0]
+        for size, memory in zip(sizes, memories, strict=True):
+            if memory.reach and (len(filled) == 1 or filled[-1] + size > page_bytes):
+                filled.append(0)
+            table = len(filled) - 1 if memory.reach else 0
+            slots.append(Slot(memory, table, filled[table] // 2))
+            filled[table] += size
+        return cls(tuple(slots), page_bytes, len(filled), max(memory.reach for memory in memories))
+
+    def slots_read(self, program: Program) -> list[Slot]:
+        """One for each of `program.attending`."""
+        own = iter(self.slots)
+        return [next(own) if block.source is None else self.slots[block.source] for block in program.attending]

@@ -1,0 +1,47 @@
+"""What goes into one step of a back end, and what comes out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_TOKENS = 32
+NO_TOKEN = -1  # predicted when the logits are not finite
+BIAS = np.dtype([("token", np.int32), ("value", np.float32)])
+
+Prediction = tuple[int, float, tuple[tuple[int, float], ...]]  # token, its logprob, the likeliest (token, logprob)s
+
+
+@dataclass(frozen=True, eq=False)
+class Sampling:
+    """One choice's settings with every default filled in, in the order in which they act. Choices share the arrays."""
+
+    prompt_tokens: int  # positions below this are scored, later ones sampled
+    logit_bias: NDArray[np.void] = field(default_factory=lambda: np.empty(0, BIAS))  # each token once
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    min_tokens: int = 0
+    stop_tokens: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))  # banned until min_tokens
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # 64 bits; noise is keyed on (seed, position, token id)
+    logprobs: int = -1  # how many likeliest tokens to report; -1 skips logprobs altogether
+    prompt_logprobs: int = -1
+
+
+class Work(NamedTuple):
+    """Compute positions [start, start + length) of a sequence. The last `outputs` of them predict their next token."""
+
+    tokens: NDArray[np.int32]  # the whole sequence so far
+    pages: NDArray[np.int32]  # [tables, depth], or [depth] where there is one table
+    start: int
+    length: int
+    outputs: int
+    sampling: Sampling
+    masks: NDArray[np.uint32] | None = None  # [last outputs, words]: a bit for each token that may be sampled
