@@ -23,7 +23,8 @@ def program(tmp_path_factory):
 
 
 def score(backend, lengths, pages=PAGES):
-    pool = backend.reserve_pages(32)
+    pool = backend.reserve_pages(32 * backend.layout.tables)
+    pages = pages + 32 * np.arange(backend.layout.tables, dtype=np.int32)[:, None]
     pool[:] = 0xFF  # NaN in fp16: a slot that was never written must never be read
     predictions, start = [], 0
     for length in lengths:

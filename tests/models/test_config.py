@@ -34,7 +34,7 @@ def test_the_small_model() -> None:
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"rope_type": "spiral", "factor": 2}}, 'rope_scaling.rope_type "spiral" is not supported'),
-        ({"rope_scaling": {"type": "longrope"}}, 'rope_scaling.type "longrope"'),
+        ({"rope_scaling": {"type": "longrope"}}, "rope_scaling.short_factor is missing"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
         ({"rope_parameters": {"full_attention": {"rope_type": "default"}}}, "full_attention"),
         ({"rope_scaling": {"factor": 2}}, "rope_scaling.rope_type is missing"),

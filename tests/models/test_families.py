@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from kvell.backends.cpu import CpuBackend
 from kvell.backends.pytorch.backend import TorchBackend
 from kvell.backends.pytorch.device import Device
 from kvell.models import load_model
+from kvell.program.blocks import Experts
 from tests.backends.test_cpu import PAGES, score
 from tests.models.test_against_transformers import CPU_DEVICES, assert_scores_like_transformers, errors_of
 
@@ -31,6 +33,28 @@ SIZES = {
 EXPERTS = {"num_experts_per_tok": 3}
 GAINS = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 0.6}
 WINDOW = {"use_sliding_window": True, "sliding_window": 70}
+ALTERNATING = {"sliding_window": 70, "layer_types": ["sliding_attention", "full_attention"]}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 128}
+YARN |= {"mscale": 1.0, "mscale_all_dim": 0.8}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+LONGROPE |= {"short_factor": [1.0, 1.1, 1.2], "long_factor": [1.0, 3.0, 9.0]}
+GEMMA = {"head_dim": 16, "sliding_window": 70, "num_hidden_layers": 5, "final_logit_softcapping": 4.0}
+GEMMA |= {
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention", "full_attention"]
+}
+GEMMA4 = GEMMA | {"global_head_dim": 24}
+PER_LAYER = {"hidden_size_per_layer_input": 20, "vocab_size_per_layer_input": 320}
+K_IS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 40}
+SIGMOID = EXPERTS | {"n_routed_experts": 12, "moe_intermediate_size": 40, "first_k_dense_replace": 1}
+SIGMOID |= {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.5}
+LATENT = SIGMOID | {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 10,
+    "v_head_dim": 14,
+}
 FAMILIES = {
     "llama": ("llama", {"attention_bias": True}),
     "qwen2": ("qwen2", {}),
@@ -50,19 +74,42 @@ FAMILIES = {
         "qwen3_moe",
         EXPERTS | WINDOW | {"num_experts": 5, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
     ),
+    "ministral": ("ministral", ALTERNATING | {"head_dim": 16}),
+    "ministral3": ("ministral3", {"head_dim": 16, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}}),
+    "phi3": ("phi3", {"original_max_position_embeddings": 128, "rope_parameters": LONGROPE, "sliding_window": 300}),
+    "smollm3": ("smollm3", WINDOW | {"no_rope_layers": [0, 1]}),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA | {"query_pre_attn_scalar": 20, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    ),
+    "gemma4, shared KV": ("gemma4_text", GEMMA4 | PER_LAYER | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}),
+    "gemma4, experts": ("gemma4_text", GEMMA4 | K_IS_V | GEMMA_EXPERTS | {"hidden_size_per_layer_input": 0}),
+    "gemma4_unified": ("gemma4_unified_text", GEMMA4 | K_IS_V),
+    "gpt_oss": ("gpt_oss", ALTERNATING | EXPERTS | {"head_dim": 16, "num_local_experts": 6, "swiglu_limit": 1.5}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        LATENT | {"q_lora_rank": 50, "n_group": 3, "topk_group": 2, "rope_parameters": YARN},
+    ),
+    "deepseek_v3, plain queries": (
+        "deepseek_v3",
+        LATENT | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True},
+    ),
+    "glm4_moe_lite": ("glm4_moe_lite", LATENT | {"q_lora_rank": 64}),
+    "glm4_moe": ("glm4_moe", SIGMOID | {"head_dim": 24, "use_qk_norm": True, "attention_bias": True}),
 }
 
 
 def write(name, folder, tokenizer_folder, dtype=torch.float32, sizes=SIZES, **save_options):
     model_type, options = FAMILIES[name]
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | options))
-    with torch.no_grad():
-        for key, weight in model.named_parameters():
-            if weight.ndim > 1:
-                weight.normal_(0, 1.3 * weight.shape[-1] ** -0.5)
-            else:
-                weight.normal_("norm" in key, 0.3)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **deepcopy(sizes | options)))
+    for key, weight in model.state_dict().items():
+        if weight.ndim > 1:
+            weight.normal_(0, 1.3 * weight.shape[-1] ** -0.5)
+        elif "k_norm" in key and "gemma4" in model_type:  # nothing else scales its scores
+            weight.normal_(0.25, 0.05)
+        else:
+            weight.normal_(("norm" in key and "gemma3" not in model_type) or "scal" in key, 0.3)
     model.to(dtype).save_pretrained(folder, **save_options)
     for file in tokenizer_folder.glob("tokenizer*"):
         shutil.copy(file, folder)
@@ -70,7 +117,7 @@ def write(name, folder, tokenizer_folder, dtype=torch.float32, sizes=SIZES, **sa
 
 
 def assert_close(folder):
-    if "moe" not in (config := (folder / "config.json").read_text()) and "mixtral" not in config:
+    if not any(isinstance(block, Experts) for block in load_model(folder).program.leaves):
         return assert_scores_like_transformers(folder)
     # KV in 16 bits can tip a near tie between experts, and change that one token by much.
     np.testing.assert_array_less(np.quantile(errors_of(folder, CPU_DEVICES), 0.98, axis=1), 0.02)
@@ -89,7 +136,11 @@ def test_experts_in_the_layout_that_transformers_holds_in_memory(name, tmp_path,
 
 @pytest.mark.parametrize("quant", ["int8", "int4", "none"])
 @pytest.mark.parametrize(
-    "name", ["mistral, window of 5", "mistral, window of 300", "glm4", "granitemoe", "qwen3_moe, one layer plain"]
+    "name",
+    [
+        *("mistral, window of 5", "mistral, window of 300", "glm4", "granitemoe", "qwen3_moe, one layer plain"),
+        *("ministral3", "gemma4, shared KV", "gemma4, experts", "gpt_oss", "deepseek_v3"),
+    ],
 )
 def test_chunks_threads_and_kernels_change_no_bit(name, quant, tmp_path, tiny_model):
     program, rng = load_model(write(name, tmp_path, tiny_model)).program, np.random.default_rng(0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
@@ -24,6 +25,7 @@ _WRAPPERS = re.compile(
     r"|\b(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
 _ADAPTER_PART = re.compile(r"\.(?:lora_\w+|base_layer|modules_to_save|original_module)\b")
+_LANGUAGE_MODEL = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?")
 _BODY = ("embed_tokens.", "layers.", "norm.")
 _LARGEST_OUTLINE, _TENSOR_COST = 1 << 27, 200  # in floats of memory; keeps a wrong config from exhausting that
 
@@ -63,15 +65,15 @@ class Checkpoint:
     def shape(self, name: str) -> tuple[int, ...]:
         return self._tensors[name].shape
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int, types: Collection[str] = FLOAT_TYPES) -> Tensor:
         tensor = self._tensors.get(name)
         if tensor is None:
             raise ModelError(
                 f"{self.folder}: the weights lack {name}, which config.json calls for; use matching config and weights"
             )
-        if tensor.dtype not in FLOAT_TYPES:
+        if tensor.dtype not in types:
             raise ModelError(
-                f"{tensor.path}: {name} has type {brief(tensor.dtype)}; use a checkpoint in {', '.join(FLOAT_TYPES)}"
+                f"{tensor.path}: {name} has type {brief(tensor.dtype)}; use a checkpoint in {', '.join(types)}"
             )
         if tensor.shape != shape:
             raise ModelError(
@@ -119,7 +121,7 @@ class Outline(Checkpoint):
         super().__init__(folder, {})
         self._budget = _LARGEST_OUTLINE
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int, types: Collection[str] = FLOAT_TYPES) -> Tensor:
         self._budget -= shape[0] if len(shape) == 1 else _TENSOR_COST * math.prod(shape[:-2])
         if self._budget < 0:
             raise ModelError(f"{self.folder}: config.json implies more weights than any model has; correct its sizes")
@@ -179,6 +181,9 @@ def _unwrapped(stored: dict[str, Tensor]) -> dict[str, Tensor]:
             )
     # A name without wrappers comes last, and so wins.
     tensors = {_WRAPPERS.sub("", name): stored[name] for name in sorted(stored, key=len, reverse=True)}
+    if any(map(_LANGUAGE_MODEL.match, tensors)):  # beside it are towers for images and sound
+        text = {name: tensor for name, tensor in tensors.items() if _LANGUAGE_MODEL.match(name) or "lm_head." in name}
+        return {_LANGUAGE_MODEL.sub("" if "lm_head." in name else "model.", name): text[name] for name in text}
     if "model.norm.weight" in tensors:
         return tensors
     return {f"model.{name}" if name.startswith(_BODY) else name: tensor for name, tensor in tensors.items()}

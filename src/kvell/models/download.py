@@ -22,6 +22,7 @@ from kvell.models.layout import (
 )
 
 TOKENIZER_FILE = "tokenizer.json"
+CONVERT_TOKENIZER = "use a copy with a converted one, since tokenizer.model and Kimi's tiktoken.model are not read"
 _SMALL_FILES = (GENERATION_FILE, TOKENIZER_FILE, "tokenizer_config.json", "special_tokens_map.json")
 _RARELY_NEEDED = {"added_tokens.json", ADAPTER_FILE}  # fetched, but a cached copy counts as whole without them
 _TEMPLATE_FILE = re.compile(r"(chat_template|additional_chat_templates/[\w-]+)\.jinja")
@@ -69,7 +70,7 @@ def _fetch_model(model_id: str, cache: Path) -> Path:
     if not weights:
         raise ModelError(f"{model_id} has no {SINGLE_FILE} or shards of it; use a copy with safetensors weights")
     if TOKENIZER_FILE not in offered:
-        raise ModelError(f"{model_id} has no {TOKENIZER_FILE}; use a copy that was saved with a fast tokenizer")
+        raise ModelError(f"{model_id} has no {TOKENIZER_FILE}; {CONVERT_TOKENIZER}")
     if absent := weights - offered:
         raise ModelError(f"{model_id} lacks {min(absent)}, which its {INDEX_FILE} names; use a complete copy")
     for file in [*small_files(offered), *sorted(_RARELY_NEEDED & offered), *sorted(weights)]:

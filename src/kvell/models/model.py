@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from kvell.models.generation import read_eos_token_ids, read_generation_config, 
 from kvell.models.layout import read_config, refuse_adapter
 from kvell.models.settings import unreadable
 from kvell.program.blocks import Program
+
+logger = logging.getLogger("kvell")
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,12 @@ def load_model(folder: str | Path, served_context: int | None = None) -> Model:
         check_config(read_config(folder))
         generation = read_generation_config(folder)
         weights = Checkpoint(folder)
-        program, config, context_length, _ = describe(read_config(folder), weights, served_context)
+        program, config, text_only, context_length, _ = describe(read_config(folder), weights, served_context)
         weights.refuse_unused()
     except OSError as error:
         raise unreadable(Path(error.filename or folder), error) from error
+    if text_only:
+        logger.warning("Only the text model of %s is loaded. Images and sound in a chat become a note.", folder)
     return Model(
         folder=folder,
         program=program,

@@ -26,6 +26,7 @@ FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(np.uint16),  # importing ml_dtypes for a true bfloat16 would double the start-up time
 }
+_TYPES = FLOAT_TYPES | {"U8": np.dtype(np.uint8)}
 _LENGTH_BYTES = 8  # a file opens with its header's length
 _LONGEST_HEADER = 100_000_000  # bytes; the format's own limit
 _COMPARED_AT_ONCE = 1 << 20  # bytes
@@ -45,7 +46,7 @@ class Tensor:
 
     @property
     def itemsize(self) -> int:
-        return FLOAT_TYPES[self.dtype].itemsize
+        return _TYPES[self.dtype].itemsize
 
     def read(self) -> NDArray[Any]:
         """A read-only view of the file, unmapped when the array is dropped."""
@@ -59,14 +60,15 @@ class Tensor:
             raise unreadable(self.path, error) from error
         except ValueError as error:
             raise ModelError(f"{self.path} shrank while it was being loaded; {FETCH_AGAIN}") from error
-        array = np.frombuffer(mapping, FLOAT_TYPES[self.dtype], offset=lead).reshape(self.shape)
+        array = np.frombuffer(mapping, _TYPES[self.dtype], offset=lead).reshape(self.shape)
         return array if array.flags.aligned else array.copy()
 
     def split(self, heights: Sequence[int]) -> list[Tensor]:
-        """Its rows as matrices of these heights. Leading dimensions all count as rows."""
+        """Its rows as matrices of these heights. Leading dimensions count as rows, and the others as columns."""
         row_bytes = self.size // sum(heights)
+        width = row_bytes // self.itemsize
         return [
-            Tensor(self.path, self.dtype, (height, self.shape[-1]), self.offset + first * row_bytes, height * row_bytes)
+            Tensor(self.path, self.dtype, (height, width), self.offset + first * row_bytes, height * row_bytes)
             for first, height in zip(accumulate(heights, initial=0), heights, strict=False)
         ]
 
@@ -118,9 +120,7 @@ def _locate(path: Path, name: str, entry: object, data_start: int) -> Tensor:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(begin), int(end)]}:
             well_formed = 0 <= begin <= end and all(type(side) is int and side >= 0 for side in shape)
             # Other types are refused only if the model needs such a tensor.
-            if well_formed and (
-                dtype not in FLOAT_TYPES or math.prod(shape) * FLOAT_TYPES[dtype].itemsize == end - begin
-            ):
+            if well_formed and (dtype not in _TYPES or math.prod(shape) * _TYPES[dtype].itemsize == end - begin):
                 return Tensor(path, dtype, tuple(shape), data_start + begin, end - begin)
     raise _damaged(path, f"the entry of {brief(name)} is malformed")
 

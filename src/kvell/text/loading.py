@@ -29,7 +29,8 @@ def load_backend(folder: Path, settings: dict[str, Any], rows: float = math.inf)
     if not path.exists():
         raise ModelError(
             f"{path} is missing; save the model's tokenizer there with "
-            "AutoTokenizer.from_pretrained(...).save_pretrained, which also converts tokenizer.model and vocab.json"
+            "AutoTokenizer.from_pretrained(...).save_pretrained, which also converts tokenizer.model and vocab.json. "
+            "Kimi's tiktoken.model needs transformers' TikTokenConverter"
         )
     source = read_text(path)
     try:

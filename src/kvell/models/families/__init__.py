@@ -7,28 +7,51 @@ from typing import NamedTuple
 
 from kvell.errors import ModelError
 from kvell.models.checkpoint import Checkpoint, Outline
-from kvell.models.families import llama
+from kvell.models.families import deepseek, gemma, gpt_oss, llama
 from kvell.models.parts import Parts
 from kvell.models.settings import Settings
 from kvell.program.blocks import Program
 
 _MISTRAL = {"num_key_value_heads": 8, "sliding_window": 4096}
 _QWEN = {"sliding_window": 4096}
+_MINISTRAL3 = {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 262144, "rms_norm_eps": 1e-5}
+_PHI3 = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
+_SMOLLM3 = {"num_key_value_heads": 4, "max_position_embeddings": 32768, "rope_theta": 2e6, "tie_word_embeddings": True}
 _GLM = {"head_dim": 128, "num_key_value_heads": 2, "partial_rotary_factor": 0.5, "rms_norm_eps": 1.5625e-7}
 
 # By `model_type`. The defaults are transformers', where they differ from its LlamaConfig.
 FAMILIES: dict[str, tuple[Callable[[Parts], Program], Mapping[str, object]]] = {
+    "deepseek_v3": (deepseek.deepseek_v3, deepseek.DEEPSEEK_DEFAULTS),
+    "gemma3_text": (gemma.gemma3, gemma.GEMMA3_DEFAULTS),
+    "gemma4_text": (gemma.gemma4, gemma.GEMMA4_DEFAULTS),
+    "gemma4_unified_text": (gemma.gemma4, gemma.UNIFIED_DEFAULTS),
     "glm": (llama.glm, _GLM),
     "glm4": (llama.glm4, _GLM),
+    "glm4_moe": (deepseek.glm4_moe, deepseek.GLM_DEFAULTS),
+    "glm4_moe_lite": (deepseek.deepseek_v3, deepseek.GLM_LITE_DEFAULTS),
+    "gpt_oss": (gpt_oss.gpt_oss, gpt_oss.DEFAULTS),
     "granite": (llama.granite, {}),
     "granitemoe": (llama.granite_moe, {}),
+    "kimi_k2": (deepseek.deepseek_v3, deepseek.DEEPSEEK_DEFAULTS),
     "llama": (llama.llama, {}),
+    "ministral": (llama.mistral, _MISTRAL | {"max_position_embeddings": 131072}),
+    "ministral3": (llama.ministral3, _MINISTRAL3),
     "mistral": (llama.mistral, _MISTRAL),
     "mixtral": (llama.mixtral, _MISTRAL | {"sliding_window": None, "rope_theta": 1e6, "rms_norm_eps": 1e-5}),
+    "phi3": (llama.phi3, _PHI3),
     "qwen2": (llama.qwen2, _QWEN),
     "qwen3": (llama.qwen3, _QWEN | {"head_dim": 128}),
     "qwen3_moe": (llama.qwen3_moe, _QWEN),
+    "smollm3": (llama.smollm3, _SMOLLM3),
 }
+# Models that also see or hear, and the family of their `text_config` if that does not say.
+_AROUND_TEXT = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "mistral3": "mistral",
+}
+_STORAGE_KEYS = ("quantization_config", "quantization", "compression_config")
 
 # Options that change the mathematics: the values that leave it alone, and what to use instead. Any other value is
 # refused, unless the family has read the key.
@@ -51,21 +74,26 @@ _NEUTRAL_VALUES: dict[str, tuple[tuple[object, ...], str]] = {
 
 class Description(NamedTuple):
     program: Program
-    config: Settings  # with the family's defaults
+    config: Settings  # of the text model, with the family's defaults
+    text_only: bool  # the checkpoint can also take images or sound
     context_length: int
     refusal: ModelError | None  # of an option that the program leaves out, so that it must not be run
 
 
 def describe(config: Settings, weights: Checkpoint | None = None, served_context: int | None = None) -> Description:
     """Without weights, the program has only their shapes. Raises `ModelError`."""
-    if (kind := config.text("model_type")) not in FAMILIES:
-        raise config.unsupported("model_type", f"one of these architectures: {', '.join(FAMILIES)}")
+    inner = _AROUND_TEXT.get(config.text("model_type"))
+    text = _text_config(config, inner) if inner else config
+    if (kind := text.text("model_type")) not in FAMILIES:
+        raise text.unsupported(
+            "model_type", f"one of these architectures: {', '.join(sorted(FAMILIES | _AROUND_TEXT))}"
+        )
     classes = config.get("architectures", [], lambda value: isinstance(value, list), "a list of class names")
-    if classes and not any(str(name).endswith("ForCausalLM") for name in classes):
+    if classes and not any(str(name).endswith(("ForCausalLM", "ForConditionalGeneration")) for name in classes):
         raise config.unsupported("architectures", "a text-generation head (...ForCausalLM)")
     family, defaults = FAMILIES[kind]
-    parts = Parts(config.with_defaults(**defaults), weights or Outline(config.path.parent), served_context)
-    return Description(family(parts), parts.config, parts.context_length, _refusal(parts))
+    parts = Parts(text.with_defaults(**defaults), weights or Outline(config.path.parent), served_context)
+    return Description(family(parts), parts.config, bool(inner), parts.context_length, _refusal(parts))
 
 
 def check_config(config: Settings) -> None:
@@ -74,9 +102,18 @@ def check_config(config: Settings) -> None:
         raise refusal
 
 
+def _text_config(config: Settings, family: str) -> Settings:
+    outer = {key: config.values[key] for key in ("eos_token_id", *_STORAGE_KEYS) if key in config}
+    tied = config.flag("tie_word_embeddings", True)  # the outer model has the head
+    return config.section("text_config").with_defaults(model_type=family).with_values(**outer, tie_word_embeddings=tied)
+
+
 def _refusal(parts: Parts) -> ModelError | None:
     config, context = parts.config, parts.context_length
     unread = {key: value for key, value in config.values.items() if value is not None and not config.was_read(key)}
+    if isinstance(stored_as := unread.get("quantization_config"), dict) and stored_as.get("quant_method") == "fp8":
+        fix = "use a BF16 copy of the model, which Kvell quantises as it loads"
+        return ModelError(f"{config.path}: quantization_config gives FP8 weights, which cannot be read yet; {fix}")
     for key, (neutral, supported) in _NEUTRAL_VALUES.items():
         if key in unread and unread[key] not in neutral:
             return config.unsupported(key, supported)

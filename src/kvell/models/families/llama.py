@@ -8,7 +8,8 @@ from typing import Any
 
 from kvell.models.experts import Mixture
 from kvell.models.parts import Heads, Layer, Parts
-from kvell.program.blocks import Block, Program
+from kvell.models.rope import rope_section
+from kvell.program.blocks import NO_ROPE, Block, Program
 
 FeedForward = Callable[[Layer], Block]
 
@@ -110,3 +111,29 @@ def granite(parts: Parts, feed_forward: Callable[[Parts], FeedForward] = _plain_
 
 def granite_moe(parts: Parts) -> Program:
     return granite(parts, _all_experts)
+
+
+def ministral3(parts: Parts) -> Program:
+    scaling = rope_section(parts.config)
+    beta = scaling.between("llama_4_scaling_beta", 0, 100) if "llama_4_scaling_beta" in scaling else 0.0
+    growth = beta, scaling.count("original_max_position_embeddings") if beta else 1
+    return parts.program(stack(parts, windows=[window_size(parts)] * len(parts.layers), growth=growth))
+
+
+def phi3(parts: Parts) -> Program:
+    scaling = rope_section(parts.config).values
+    if scaling.get("rope_type", scaling.get("type")) in ("su", "yarn"):  # this family's first names for it
+        parts.config = parts.config.with_values(rope_scaling=scaling | {"rope_type": "longrope"})
+    windows = [window_size(parts)] * len(parts.layers)
+    return parts.program(stack(parts, lambda layer: layer.mlp(fused=True), windows, partial_rope=True, stored="qkv"))
+
+
+def smollm3(parts: Parts) -> Program:
+    config, shape, blocks = parts.config, Heads.of(parts.config), list[Block]()
+    rope, mlp, period = parts.rope(shape.head_dim), _plain_mlp(parts), config.count("no_rope_layer_interval", 4)
+    turning = parts.kinds("no_rope_layers", (0, 1), ((layer.number + 1) % period for layer in parts.layers))
+    size = window_size(parts) * config.flag("use_sliding_window", False)
+    windows = parts.windows(size, (not each for each in turning))
+    for layer, turns, window in zip(parts.layers, turning, windows, strict=True):
+        blocks += [layer.attention(shape, rope if turns else NO_ROPE, **biases(parts), window=window), mlp(layer)]
+    return parts.program(blocks)

@@ -1,0 +1,121 @@
+"""DeepSeek-V3 and its kin: experts under a sigmoid router beside shared ones, and in most, latent attention."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from kvell.models.experts import Mixture
+from kvell.models.families.llama import FeedForward, stack
+from kvell.models.parts import Layer, Parts, head_width
+from kvell.models.rope import score_gain
+from kvell.models.views import Transposed
+from kvell.program.blocks import Block, LatentAttention, Linear, Parallel, Program, Rope
+
+_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
+DEEPSEEK_DEFAULTS = _LATENT | {
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "max_position_embeddings": 4096,
+    "first_k_dense_replace": 3,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+}
+GLM_DEFAULTS = {
+    "partial_rotary_factor": 0.5,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+}
+GLM_LITE_DEFAULTS = _LATENT | {
+    "q_lora_rank": 768,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "max_position_embeddings": 202752,
+    "rms_norm_eps": 1e-5,
+    "routed_scaling_factor": 1.8,
+}
+_INNER_EPS = 1e-6  # of the two norms within latent attention, whatever the config says
+_MOST_HEADS = 1 << 10
+_RANK_UNIT = 32  # the kernels read values in runs of so many channels
+
+
+def deepseek_v3(parts: Parts) -> Program:
+    config, blocks = parts.config, list[Block]()
+    rope = parts.rope(head_width(config, "qk_rope_head_dim"))
+    rope, feed_forward = replace(rope, interleaved=config.flag("rope_interleave", True)), _feed_forward(parts)
+    for layer in parts.layers:
+        blocks += [_latent_attention(layer, rope), feed_forward(layer)]
+    return parts.program(blocks)
+
+
+def glm4_moe(parts: Parts) -> Program:
+    bias, head_norms = parts.config.flag("attention_bias", False), parts.config.flag("use_qk_norm", False)
+    return parts.program(stack(parts, _feed_forward(parts), partial_rope=True, bias=bias, head_norms=head_norms))
+
+
+def _latent_attention(layer: Layer, rope: Rope) -> LatentAttention:
+    config, bias = layer.parts.config, layer.parts.config.flag("attention_bias", False)
+    heads, rank, turning = config.count("num_attention_heads"), config.count("kv_lora_rank"), 2 * len(rope.frequencies)
+    plain, value_dim = config.count("qk_nope_head_dim"), config.count("v_head_dim")
+    if heads > _MOST_HEADS:
+        raise config.invalid("num_attention_heads", f"at most {_MOST_HEADS}")
+    if rank % _RANK_UNIT:
+        raise config.invalid("kv_lora_rank", f"a multiple of {_RANK_UNIT}")
+    query_down = query_norm = None
+    if query_rank := config.count("q_lora_rank", 0, minimum=0):
+        query_down = layer.linear("self_attn.q_a_proj", query_rank, bias=bias)
+        query_norm = replace(layer.norm("self_attn.q_a_layernorm", query_rank), eps=_INNER_EPS)
+    expansion = layer.parts.weights.take(f"{layer.name}.self_attn.kv_b_proj.weight", heads * (plain + value_dim), rank)
+    by_head = expansion.split([plain, value_dim] * heads)
+    # These are small, and every cached token is seen through them, so they keep 8 bits.
+    return LatentAttention(
+        layer.norm("input_layernorm"),
+        query_down,
+        query_norm,
+        layer.linear("self_attn.q_b_proj" if query_rank else "self_attn.q_proj", heads * (plain + turning), query_rank),
+        replace(layer.linear("self_attn.kv_a_proj_with_mqa", rank + turning, bias=bias), least_bits=8),
+        replace(layer.norm("self_attn.kv_a_layernorm", rank), eps=_INNER_EPS),
+        keys=tuple(Linear(Transposed(part), least_bits=8) for part in by_head[::2]),
+        values=tuple(Linear(part, least_bits=8) for part in by_head[1::2]),
+        output=layer.result("self_attn.o_proj", heads * value_dim, bias),
+        scale=(plain + turning) ** -0.5 * score_gain(config),
+        rope=rope,
+    )
+
+
+def _feed_forward(parts: Parts) -> FeedForward:
+    config, mixture = parts.config, Mixture.of(parts.config, "n_routed_experts", "moe_intermediate_size")
+    for key, usual in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc"), ("moe_layer_freq", 1)):
+        if key in config and config.values[key] != usual:
+            raise config.unsupported(key, f"{key} {usual}")
+    groups, kept = config.count("n_group", 1), config.count("topk_group", 1)
+    if mixture.count % groups or mixture.count < 2 * groups:
+        raise config.invalid(
+            "n_group", f"a number that cuts the {mixture.count} experts into equal groups of 2 or more"
+        )
+    if kept > groups or kept * mixture.count < groups * mixture.chosen:
+        raise config.invalid("topk_group", "at most n_group, and enough groups to hold num_experts_per_tok")
+    first = config.count("first_k_dense_replace", 1, minimum=0)
+    usual_kinds = ("dense" if layer.number < first else "sparse" for layer in parts.layers)
+    kinds: Sequence[str] = parts.kinds("mlp_layer_types", ("dense", "sparse"), usual_kinds)
+    scales = np.full(mixture.count, config.positive("routed_scaling_factor", 1.0), np.float32)
+    shared, renormalize = config.count("n_shared_experts", 1, minimum=0), config.flag("norm_topk_prob", True)
+    # The layers after the last are a head for drafting.
+    drafting = range(min(len(parts.layers), config.count("num_nextn_predict_layers", 1, minimum=0)))
+    parts.weights.pass_over(*(f"model.layers.{len(parts.layers) + number}." for number in drafting))
+
+    def feed_forward(layer: Layer) -> Block:
+        if kinds[layer.number] == "dense":
+            return layer.mlp()
+        bias = parts.weights.vector(f"{layer.name}.mlp.gate.e_score_correction_bias", mixture.count)
+        routed = mixture.experts(
+            layer, renormalize=renormalize, sigmoid_bias=bias, groups=groups, kept_groups=kept, scales=scales
+        )
+        return Parallel((routed, layer.mlp(shared * mixture.size, name="mlp.shared_experts"))) if shared else routed
+
+    return feed_forward
