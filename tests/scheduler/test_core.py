@@ -6,8 +6,9 @@ import pytest
 from kvell.cache.disk.folder import Folder
 from kvell.cache.disk.store import DiskTier
 from kvell.cache.host import HostTier
+from kvell.program.layout import Window
 from kvell.scheduler.core import LOAD_GRACE_SECONDS
-from tests.support.runner import PAGE_BYTES, Runner
+from tests.support.runner import PAGE, PAGE_BYTES, Runner
 
 
 def spoil_a_file(rng, folder):
@@ -23,16 +24,19 @@ def spoil_a_file(rng, folder):
         file.unlink(missing_ok=True) if spoilt is None else file.write_bytes(spoilt)
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(200))
 def test_random_traffic_keeps_the_books_and_always_finishes(seed, tmp_path, caplog):
     """Arrivals, cancels, preemptions, evictions and faults. The runner audits pages and their contents at each step."""
     rng = random.Random(seed)
+    window = Window(rng.randint(1, 3), rng.randint(1, 4)) if seed % 2 else Window()
     tiers = [
-        HostTier(rng.randint(1, 20) * PAGE_BYTES, PAGE_BYTES),
-        DiskTier(Folder(tmp_path), 5000, 2**30, PAGE_BYTES, {}),
+        HostTier(rng.randint(1, 20) * PAGE_BYTES * (1 + window.tables), PAGE_BYTES),
+        DiskTier(Folder(tmp_path), 5000 * (1 + window.tables), 2**30, PAGE_BYTES, {}),
     ]
     tiers = [tier for tier in tiers if rng.random() < 0.6]
-    runner = Runner(rng.randint(12, 40), rng.randint(1, 6), rng.choice([1, 3, 8, 64]), tiers)
+    step_tokens = rng.choice([1, 3, 8, 64])
+    pages = rng.randint(12, 40) + window.most_pages(12, -(-step_tokens // PAGE))
+    runner = Runner(pages, rng.randint(1, 6), step_tokens, tiers, window=window)
     stems = [[rng.randrange(2) for _ in range(30)] for _ in range(3)]
     tenants, requests, cancelled = "abc"[: rng.randint(1, 3)], [], set()
     for _ in range(150):

@@ -18,10 +18,10 @@ PAGE_BYTES = 4 * PAGE
 class Runner:
     """Its clock moves only by the cost of steps: `base` seconds, plus `rate` for each token."""
 
-    def __init__(self, pages=64, max_running=8, step_tokens=16, tiers=(), base=0.01, rate=0.001):
+    def __init__(self, pages=64, max_running=8, step_tokens=16, tiers=(), base=0.01, rate=0.001, window=None):
         self.now, self.base, self.rate = 0.0, base, rate
         self.kv = np.zeros((pages, PAGE), np.uint32)
-        self.cache = PrefixCache(pages, PAGE, self.kv.view(np.uint8), tiers)
+        self.cache = PrefixCache(pages, PAGE, self.kv.view(np.uint8), tiers, window=window)
         self.scheduler = Scheduler(self.cache, Limits(max_running, step_tokens), clock=lambda: self.now)
         self.load_ended = threading.Event()
         self.cache.on_load = self.load_ended.set
@@ -46,12 +46,15 @@ class Runner:
             assert start == request.computed and 0 < length <= request.known - start
             content = zlib.crc32(self.roots[request])
             for position in range(start + length):
-                slot = request.page_table[position // PAGE], position % PAGE
                 content = zlib.crc32(request.tokens[position].tobytes(), content)
-                if position >= start:
-                    assert not self.cache.pool.has_key(slot[0]), "a shared page would be overwritten"
-                    self.kv[slot] = content
-                assert self.kv[slot] == content, "a request would attend to another sequence's KV"
+                near = position >= start - self.cache.window.depths * PAGE
+                for table, pages in enumerate(request.tables if near else request.tables[:1]):
+                    slot = pages[position // PAGE], position % PAGE
+                    assert not table or position // PAGE in request.near, "a page would be used that is not held"
+                    if position >= start:
+                        assert not self.cache.pool.has_key(slot[0]), "a shared page would be overwritten"
+                        self.kv[slot] = content ^ table
+                    assert self.kv[slot] == content ^ table, "a request would attend to another sequence's KV"
         if spans:
             self.computed += tokens
             self.now += (seconds := self.base + self.rate * tokens)

@@ -22,6 +22,12 @@ class Chain:
         self.group = next(_groups)  # the chains of one group count as a single use of a page
         self.pinned = False  # an entry of page_table, once set, must not change
         self.stamp = 0  # when it took its pages
+        # For a model with windows:
+        self.tables = self.page_table[None]  # with page_table as its first row
+        self.near = range(0)  # the entries of the further rows that are held
+        self.near_published = 0
+        self.spare: list[int] = []  # held, for a load to fill
+        self.resumes: set[int] = set()  # depths at which another chain is likely to go on from this one
         self._page_tokens = page_tokens
         self.root, self._keys = root, [root]
 
@@ -29,6 +35,14 @@ class Chain:
     def pages(self) -> list[int]:
         pages: list[int] = self.page_table[: self.held].tolist()
         return pages
+
+    @property
+    def all_pages(self) -> list[int]:
+        return [*self.pages, *self.tables[1:, self.near.start : self.near.stop].ravel().tolist(), *self.spare]
+
+    @property
+    def page_count(self) -> int:
+        return self.held + (len(self.tables) - 1) * len(self.near) + len(self.spare)
 
     def share(self, other: Chain) -> None:
         """Reads an equal chain's tokens and keys in place of its own. Each must `own` them before it adds a token."""

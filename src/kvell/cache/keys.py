@@ -22,6 +22,10 @@ class Label(NamedTuple):
     depth: int  # pages before it
     tokens: bytes  # int32, little-endian
 
+    @property
+    def is_side(self) -> bool:
+        return self.tokens[-1:] >= b"\x80"
+
 
 def root_key(model: str, tenant: str | None = None, salt: str | None = None) -> Key:
     """The parent of a sequence's first page. `model` stands for all that changes a page's bits."""
@@ -30,6 +34,12 @@ def root_key(model: str, tenant: str | None = None, salt: str | None = None) -> 
 
 def page_key(parent: Key, tokens: bytes) -> Key:
     return space_of(parent) + blake3(parent + tokens).digest(KEY_BYTES - SPACE_BYTES)
+
+
+def side_label(main: Key, depth: int, table: int) -> Label:
+    """Of a page in a further table. It is the child of the main page beside it, with a negative number as its token."""
+    tokens = (-table).to_bytes(4, "little", signed=True)
+    return Label(page_key(main, tokens), main, depth, tokens)
 
 
 def space_of(key: Key) -> Space:

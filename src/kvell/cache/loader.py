@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 
 from kvell.cache.keys import Key
-from kvell.cache.tier import Bytes, DamagedPageError, PageMemory, Source
+from kvell.cache.tier import DamagedPageError, PageMemory, Source
 
 logger = logging.getLogger("kvell")
 
@@ -31,28 +31,27 @@ class Load:
             self.ended = True
 
     def run(self, sources: Sequence[Source]) -> None:
+        self._fetch(sources, self._keys, self._pages, self.tiers)
+
+    def _fetch(self, sources: Sequence[Source], keys: Sequence[Key], pages: Sequence[int], tiers: list[str]) -> None:
         filled = -1
-        while filled < len(self.tiers) < len(self._keys):
-            filled = len(self.tiers)
+        while filled < len(tiers) < len(keys):
+            filled = len(tiers)
             for source in sources:
                 if not self.ended:
-                    self._drain(source)
+                    self._drain(source, keys, pages, tiers)
 
-    def _drain(self, source: Source) -> None:
+    def _drain(self, source: Source, keys: Sequence[Key], pages: Sequence[int], tiers: list[str]) -> None:
         try:
-            for data in source.fetch(self._keys[len(self.tiers) :]):
-                if not self._fill(data, source.name):
-                    return
+            for data in source.fetch(keys[len(tiers) :]):
+                with self._lock:
+                    if self.ended:
+                        return
+                    self._memory[pages[len(tiers)]] = data
+                    tiers.append(source.name)
+                    self.damaged = False
         except DamagedPageError:
             self.damaged = True
-
-    def _fill(self, data: Bytes, tier: str) -> bool:
-        with self._lock:
-            if not self.ended:
-                self._memory[self._pages[len(self.tiers)]] = data
-                self.tiers.append(tier)
-                self.damaged = False
-            return not self.ended
 
 
 class Loader:

@@ -110,7 +110,7 @@ class ReadAhead:
                 for span in scheduler.plan():
                     affordable = cost.length_for(span.start, cost.work_within(cost.base + _STEP_SECONDS), False)
                     if length := min(span.length, end - span.start, max(_LEAST_TOKENS, affordable)):
-                        step(Work(request.tokens, request.page_table, span.start, length, 0, Sampling(end + 1)))
+                        step(Work(request.tokens, request.tables, span.start, length, 0, Sampling(end + 1)))
                         scheduler.commit(span._replace(length=length))
                         self._stats.read_ahead_tokens += length
             return request.computed >= end

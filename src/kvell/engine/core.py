@@ -74,14 +74,14 @@ class Engine:
             backend = open_backend(model.program, options)
             # All weights come first, since the pool is sized from what they leave.
             draft_backend = open_draft_backend(options, draft_model) if draft_model else None
-            page_bytes = backend.layout.page_bytes
+            layout, page_bytes = backend.layout, backend.layout.page_bytes
             free_memory = backend.free_memory(limits.step_tokens)
-            pages = backend.reserve_pages(pool_pages(options, context, page_bytes, free_memory))
+            pages = backend.reserve_pages(pool_pages(options, context, layout, free_memory))
         except MemoryError:
             smaller = "model or --quant" if options.device == "cpu" else "model or --device cpu"
             advice = f"Lower --kv-cache, or use a smaller {smaller}."
             raise OptionError(f"There is not enough memory on {options.device}. {advice}") from None
-        self.max_model_len = min(context, len(pages) * PAGE_TOKENS)
+        self.max_model_len = min(context, layout.context_for(len(pages), limits.step_tokens))
         if self.max_model_len < context:
             message = "The KV pool (%s) lowers the context from %d to %d tokens. Raise --kv-cache for more."
             logger.warning(message, format_size(pages.nbytes), context, self.max_model_len)
@@ -101,7 +101,7 @@ class Engine:
         self._fingerprint = backend.fingerprint
         cost = step_cost(backend.cost, options)
         self._borrower = borrower(options, page_bytes, cost)
-        self._cache = PrefixCache(len(pages), PAGE_TOKENS, pages, tiers, peers=self._borrower)
+        self._cache = PrefixCache(len(pages), PAGE_TOKENS, pages, tiers, peers=self._borrower, window=layout.window)
         self._scheduler = Scheduler(self._cache, limits, cost)
         self.stats = Stats(PAGE_TOKENS, len(pages), partial(tier_stats, self._cache, page_bytes))
         drafter = make_drafter(options, draft_model, draft_backend, backend, self._scheduler)

@@ -221,7 +221,7 @@ class StepLoop:
             if choice.reuse.miss:
                 stats.misses[choice.reuse.miss.reason] += 1
         tokens = choice.tokens[: max(choice.known, span.start + span.length)]
-        return Work(tokens, choice.page_table, span.start, span.length, span.outputs, choice.sampling, masks)
+        return Work(tokens, choice.tables, span.start, span.length, span.outputs, choice.sampling, masks)
 
     def _dequeue(self, choice: Choice) -> None:
         with self._changed:

@@ -6,7 +6,7 @@ from kvell.engine.devices import on_gpu
 from kvell.engine.options import EngineOptions, format_size, parse_size
 from kvell.errors import OptionError
 from kvell.program.cost import Cost
-from kvell.program.step import PAGE_TOKENS
+from kvell.program.layout import PageLayout
 from kvell.scheduler.budget import Limits
 from kvell.scheduler.cost import StepCost
 
@@ -33,9 +33,10 @@ def context_wanted(options: EngineOptions, model_context: int) -> int:
     return options.max_model_len or model_context
 
 
-def pool_pages(options: EngineOptions, context: int, page_bytes: int, free_memory: int) -> int:
+def pool_pages(options: EngineOptions, context: int, layout: PageLayout, free_memory: int) -> int:
     """At least one page, and a whole context if --max-model-len was given."""
-    context_bytes = -(-context // PAGE_TOKENS) * page_bytes
+    page_bytes, step_tokens = layout.page_bytes, step_limits(options).step_tokens
+    least_bytes, context_bytes = (layout.pages_for(tokens, step_tokens) * page_bytes for tokens in (1, context))
     if options.kv_cache is None:
         share = LARGEST_SHARE if on_gpu(options) else USUAL_SHARE
         size = int(min(max(share * free_memory, context_bytes), LARGEST_SHARE * free_memory))
@@ -46,10 +47,10 @@ def pool_pages(options: EngineOptions, context: int, page_bytes: int, free_memor
                 f"--kv-cache {format_size(size)} does not fit: {options.device} has room for "
                 f"{format_size(free_memory)} beside the model. Lower it."
             )
-    if size < page_bytes and options.kv_cache is None:
+    if size < least_bytes and options.kv_cache is None:
         raise MemoryError
-    if size < page_bytes:
-        page = format_size(page_bytes)
+    if size < least_bytes:
+        page = format_size(least_bytes)
         raise OptionError(f"A KV pool of {format_size(size)} does not hold one page of {page}. Raise --kv-cache.")
     if options.max_model_len and size < context_bytes:
         raise OptionError(

@@ -20,13 +20,13 @@ from kvell.engine.options import EngineOptions
 from kvell.engine.outputs import Completion, TokenLogprob, join
 from kvell.engine.streams import Stream
 from kvell.errors import OptionError
-from kvell.program.step import PAGE_TOKENS
 from kvell.sampling.params import SamplingParams
 
 # Either side of a page's edge, and past an attention segment's.
 PROMPT_LENGTHS = (5, 31, 33, 64, 290)
 NEW_TOKENS = 40
 CONTEXT = 352
+_STEP_TOKENS = 512
 _AMPLE = "1T"
 
 
@@ -65,6 +65,7 @@ def verify(model: str, options: EngineOptions) -> Iterator[Verdict]:
             if engine.max_model_len < CONTEXT:
                 raise OptionError(f"Verifying needs a context of {CONTEXT} tokens, not {engine.max_model_len}.")
             facts, trial = engine.describe(), _Trial(engine)
+            one_context = engine.backend.layout.pages_for(CONTEXT, _STEP_TOKENS) * facts["page_bytes"]
             yield trial.compare("all requests in one batch", trial.run(engine, "batch"))
             yield trial.hit("cache hit: working pool", engine, "batch", "device")
             yield trial.score(engine)
@@ -75,8 +76,8 @@ def verify(model: str, options: EngineOptions) -> Iterator[Verdict]:
             misses = [each.usage.cache_miss for each in results if each.usage and each.usage.cache_miss]
             yield trial.compare("damaged pages on disk", results, any(miss.reason == "damaged" for miss in misses))
 
-    small_pool = {"kv_cache": (CONTEXT // PAGE_TOKENS) * facts["page_bytes"], "max_model_len": CONTEXT}
-    with start(**small_pool, host_cache=_AMPLE, max_num_seqs=len(PROMPT_LENGTHS), max_num_batched_tokens=512) as engine:
+    small_pool = {"kv_cache": one_context, "max_model_len": CONTEXT, "max_num_batched_tokens": _STEP_TOKENS}
+    with start(**small_pool, host_cache=_AMPLE, max_num_seqs=len(PROMPT_LENGTHS)) as engine:
         yield trial.compare("preemption and eviction", trial.run(engine, "small"), engine.stats.preemptions > 0)
         engine.flush_cache()
         yield trial.hit("cache hit: host memory, after eviction", engine, "small", "host")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,6 +29,17 @@ class Slot(NamedTuple):
         halves = own.reshape(-1, heads, 2, PAGE_TOKENS * dim)  # V [tokens][dim], then K [dim][tokens]
         keys = halves[:, :, 1].reshape(-1, heads, dim, PAGE_TOKENS).transpose(0, 3, 1, 2)
         return keys, halves[:, :, 0].reshape(-1, heads, PAGE_TOKENS, dim).transpose(0, 2, 1, 3)
+
+
+class Window(NamedTuple):
+    """A group of memory of which a sequence needs only the last few pages. A recurrent state would have depth 1."""
+
+    tables: int = 0
+    depths: int = 0  # the pages of each table that a sequence needs, to resume at a page's edge
+
+    def most_pages(self, depths: int, step_depths: int) -> int:
+        """That a sequence of this length ever holds: the window, and a step's pages or a window that is loading."""
+        return self.tables * (min(depths, self.depths) + min(depths, max(self.depths, step_depths + 1)))
 
 
 @dataclass(frozen=True)
@@ -59,7 +71,24 @@ class PageLayout:
             filled[table] += size
         return cls(tuple(slots), page_bytes, len(filled), max(memory.reach for memory in memories))
 
+    @property
+    def window(self) -> Window:
+        return Window(self.tables - 1, max(1, _pages(self.reach - 1)) if self.reach else 0)
+
+    def pages_for(self, tokens: int, step_tokens: int) -> int:
+        """The smallest pool in which one sequence can reach this length."""
+        return _pages(tokens) + self.window.most_pages(_pages(tokens), _pages(step_tokens))
+
+    def context_for(self, pages: int, step_tokens: int) -> int:
+        """The longest sequence that a pool can hold."""
+        lengths = range(PAGE_TOKENS, (pages + 1) * PAGE_TOKENS, PAGE_TOKENS)
+        return PAGE_TOKENS * bisect(lengths, pages, key=lambda tokens: self.pages_for(tokens, step_tokens))
+
     def slots_read(self, program: Program) -> list[Slot]:
         """One for each of `program.attending`."""
         own = iter(self.slots)
         return [next(own) if block.source is None else self.slots[block.source] for block in program.attending]
+
+
+def _pages(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)

@@ -45,7 +45,7 @@ class Scheduler:
         self._numbers = itertools.count()
 
     def add(self, request: Request) -> None:
-        assert len(request.page_table) <= self.cache.pool.size, "it could never finish"
+        assert self._most_pages(len(request.tokens)) <= self.cache.pool.size, "it could never finish"
         request.number, terms = next(self._numbers), request.terms
         request.rank = terms.priority, self._clock() + terms.first_token_seconds, request.number
         self._turns.join(request)
@@ -64,7 +64,7 @@ class Scheduler:
             self._collect_loads()
         preemptions = self.preemptions
         for request in list(self.running):
-            while request in self.running and not self.cache.grow(request, request.claim):
+            while request in self.running and not self._grow(request):
                 self._preempt(self._shares().pop_victim())
 
         streams: list[Request] = []
@@ -93,9 +93,17 @@ class Scheduler:
         self.cache.publish(span.request, span.request.computed // self.cache.page_tokens)
 
     def audit(self) -> None:
-        assert not any(request.held or request in self.running for request in self.waiting)
+        assert not any(request.page_count or request in self.running for request in self.waiting)
         assert self.loading.keys() <= self.running.keys() and len(self.running) <= self.limits.running
-        self.cache.pool.audit(itertools.chain.from_iterable(request.pages for request in self.running))
+        self.cache.pool.audit(itertools.chain.from_iterable(request.all_pages for request in self.running))
+
+    def _most_pages(self, tokens: int) -> int:
+        return self.cache.most_pages(tokens, self.limits.step_tokens)
+
+    def _grow(self, request: Request) -> bool:
+        """Windows get room for one step, and none while it is unknown where the request will resume."""
+        soon = 0 if request in self.loading else request.computed + self.limits.step_tokens
+        return self.cache.grow(request, request.claim, soon)
 
     def _plan_prompts(self, budget: Budget, started: list[Request], admitting: bool) -> None:
         """The prompt that started first gets half of each step, so it always advances and never blocks the rest."""
@@ -142,6 +150,8 @@ class Scheduler:
             coming = other.published <= depth < other.prompt_tokens // size
             if coming and other.key(depth) == request.key(depth):
                 request.follows = other, depth
+                if self.cache.window.tables:
+                    other.resumes.add(request.shared_tokens(other) // size)
                 break
         return request.follows is not None
 
@@ -157,24 +167,26 @@ class Scheduler:
         self._turns.start(request)
         self.running[request] = None
         cache.attach(request, hits)
-        cache.grow(request, request.claim)
+        cache.grow(request, request.claim, soon=0)
         request.computed = len(hits) * cache.page_tokens
         if load := cache.load(request, limit):
             self.loading[request], request.paused = _Loading(load, self._clock()), True
         else:
-            self._settle(request, [], damaged=False)
+            self._settle(request, None)
+            self._grow(request)
         return True
 
     def _make_room(self, request: Request, hits: list[int]) -> bool:
         """Preempts requests of tenants that are left with at least this one's share, if that is enough to fit it."""
-        pool, pages = self.cache.pool, -(-request.claim // self.cache.page_tokens)
+        pool, pages = self.cache.pool, self._most_pages(request.claim)
         victims: list[Request] = []
         shares, released = None, Counter[int]()
         while True:
             staying = len(self.running) - len(victims)
             freed = sum(count == pool.holders(page) for page, count in released.items())
             needed = pages - sum(pool.holders(page) > released[page] for page in hits)
-            spare = 0 if request.pinned else staying  # a page for each to grow into, or it would soon be preempted
+            # Pages for each to grow into, or it would soon be preempted.
+            spare = 0 if request.pinned else staying * (1 + self.cache.window.tables)
             if staying < self.limits.running and needed + spare <= pool.available + freed:
                 break
             if len(self._turns.tenants) == 1 or request.pinned:
@@ -184,7 +196,7 @@ class Scheduler:
             if victim.pinned or shares.of(victim.terms.tenant) < shares.of(request.terms.tenant, 1, pages):
                 return False
             victims.append(victim)
-            released.update(victim.pages)
+            released.update(victim.all_pages)
         for victim in victims:
             self._preempt(victim)
         return True
@@ -202,14 +214,15 @@ class Scheduler:
                 del self.loading[request]
                 self.load_seconds += now - loading.started if load.tiers else 0.0
                 request.paused = False
-                self._settle(request, load.tiers, load.damaged)
+                self._settle(request, load)
 
-    def _settle(self, request: Request, loaded: list[str], damaged: bool) -> None:
+    def _settle(self, request: Request, load: loader.Load | None) -> None:
         """Takes stock of what the cache had, once that is known."""
+        loaded = self.cache.take(request, load, self._reusable(request))
         size, found = self.cache.page_tokens, request.published + len(loaded)
         if request.reuse is None:
             pages = Counter(["device"] * request.published + loaded)
-            miss = self.cache.review(request, found, self._reusable(request), damaged)
+            miss = self.cache.review(request, found, self._reusable(request), bool(load and load.damaged))
             if request.terms.handed_over:
                 request.recurring = len(request.page_table)
             request.reuse = Reuse({tier: pages[tier] * size for tier in TIER_NAMES}, miss)

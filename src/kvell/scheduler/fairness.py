@@ -99,7 +99,7 @@ class Shares:
 
     def of(self, tenant: Hashable, more_places: int = 0, more_pages: int = 0) -> float:
         requests = self._running.get(tenant, [])
-        pages = sum(request.held for request in requests)
+        pages = sum(request.page_count for request in requests)
         return max((len(requests) + more_places) / self._places, (pages + more_pages) / self._pages)
 
     def pop_victim(self) -> Request:

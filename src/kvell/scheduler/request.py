@@ -77,6 +77,11 @@ class Request(Chain):
         """The tokens that it needs pages for."""
         return len(self.tokens) if self.pinned else self.known
 
+    def shared_tokens(self, other: Request) -> int:
+        length = min(self.known, other.known)
+        differing = self.tokens[:length] != other.tokens[:length]
+        return int(differing.argmax()) if differing.any() else length
+
     def append(self, token: int) -> None:
         self.own()
         self.tokens[self.known] = token

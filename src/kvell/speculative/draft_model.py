@@ -55,7 +55,8 @@ class ModelDrafter:
         self, backend: Backend, pages: int, context: int, cost: StepCost, target: Cost, target_cost: StepCost
     ) -> None:
         self._backend, self._context, self._cost, self._target_cost = backend, context, cost, target_cost
-        self._pages, self._cache = backend.reserve_pages(pages), PrefixCache(pages, PAGE_TOKENS)
+        self._pages = backend.reserve_pages(pages)
+        self._cache = PrefixCache(pages, PAGE_TOKENS, window=backend.layout.window)
         launches = backend.cost.launched_blocks / max(1, target.launched_blocks)
         self._reading_share = max(launches, _OVERHEAD * backend.cost.weight_bytes / target.weight_bytes)
         self._arithmetic_share = _OVERHEAD * backend.cost.body_operations / target.body_operations
@@ -87,7 +88,7 @@ class ModelDrafter:
             if end < self._context and self._cache.grow(mirror, start + length):
                 work_left -= self._cost.work(start, length)
                 outputs = int(start + length == end)
-                batch[request] = Work(mirror.tokens[:end], mirror.page_table, start, length, outputs, mirror.sampling)
+                batch[request] = Work(mirror.tokens[:end], mirror.tables, start, length, outputs, mirror.sampling)
 
         guesses: dict[Draftable, Guess] = {}
         results = self._backend.step(list(batch.values()), self._pages) if batch else []

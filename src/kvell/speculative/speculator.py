@@ -130,7 +130,8 @@ class _Step:
     def add(self, request: Draftable, token: int, chance: float) -> bool:
         position, cache = request.known + self.drafts.get(request, 0), self._scheduler.cache
         # A draft takes no page that another request may need for its next token.
-        if position >= request.held * cache.page_tokens and cache.pool.available <= len(self._scheduler.running):
+        depths = cache.pool.available // len(request.tables)
+        if position >= request.held * cache.page_tokens and depths <= len(self._scheduler.running):
             return False
         cache.grow(request, position + 1)
         request.tokens[position] = token

@@ -39,7 +39,7 @@ class Journal:
 
     def stored(self, label: Label, tier: str) -> None:
         with self._lock:
-            if (label.key, tier) not in self._held:
+            if (label.key, tier) not in self._held and not label.is_side:
                 self._held[label.key, tier] = label
                 self._note(Change(label, tier, True))
 
