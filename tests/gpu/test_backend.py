@@ -10,7 +10,7 @@ from kvell.backends.pytorch.backend import TorchBackend
 from kvell.backends.pytorch.batch import decode_size
 from kvell.backends.pytorch.device import Gpu
 from kvell.models import load_model
-from kvell.program.step import PAGE_TOKENS, Sampling, Work
+from kvell.program.step import BIAS, PAGE_TOKENS, Sampling, Work
 from tests.models.test_against_transformers import RANDOM_PROMPT, errors_of
 from tests.models.test_families import FAMILIES, write
 from tests.support.models import write_tiny_model
@@ -65,7 +65,8 @@ def test_keys_and_values_beyond_fp16_saturate(gpu):
 
 def test_logits_stay_on_the_device(machine, tmp_path):
     backend = backend_on("cuda:0", write_tiny_model(tmp_path, vocab_size=5000))
-    sampling = Sampling(4, ((3, 1.0),), 1.1, 0.1, 0.1, 9, (2,), temperature=1.0, top_k=50, top_p=0.9, logprobs=3)
+    bias, stops = np.array([(3, 1.0)], BIAS), np.array([2], np.int32)
+    sampling = Sampling(4, bias, 1.1, 0.1, 0.1, 9, stops, temperature=1.0, top_k=50, top_p=0.9, logprobs=3)
     batch = [Work(TOKENS, PAGES[i:], 0, 6, 1, sampling, np.full((1, 157), 0xFFFF, np.uint32)) for i in range(3)]
     pool = backend.reserve_pages(8)
     with machine.recording() as log:
@@ -115,7 +116,8 @@ def test_decode_steps_of_one_size_are_the_same_graph(machine, name, tmp_path, ti
         with machine.recording() as log:
             backend._decoder.logits(backend._decoder.run(batch, pool))
         assert {event.kind for event in log} == {"op", "launch"}
-        inputs = [tensor.data_ptr() for tensor in (*batch[:3], *batch.attention[1:])]
+        plans = [tensor for plan in batch.plans.values() for tensor in (plan.tiles, plan.page_ids)]
+        inputs = [tensor.data_ptr() for tensor in (*batch[:2], *batch.slots, *plans)]
         return inputs, [(event.name, tree_map(layout, event.arguments)) for event in log]
 
     assert graph([0, 5, 9]) == graph([250, 33, 64, 100]) != graph([1, 2])

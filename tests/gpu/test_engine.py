@@ -132,8 +132,8 @@ def test_a_gpu_that_will_not_do_is_named(machine, tiny_model, options, change, w
 
 
 def test_a_head_that_is_too_wide_is_refused(gpu, tmp_path):
-    with pytest.raises(ModelError, match=r"up to 256\. Use --device cpu"):
-        LLM(write_tiny_model(tmp_path, head_dim=288), device=gpu)
+    with pytest.raises(ModelError, match=r"up to 512\. Use --device cpu"):
+        LLM(write_tiny_model(tmp_path, head_dim=544), device=gpu)
 
 
 def test_auto_takes_a_gpu_only_if_it_can_do_what_was_asked(machine):

@@ -11,3 +11,22 @@ def choose_experts(logits: Tensor, chosen: int, renormalize: bool) -> tuple[Tens
     ranked, ids = logits.to(torch.float32).sort(dim=1, descending=True, stable=True)
     weights = ranked[:, :chosen].softmax(1) if renormalize else ranked.softmax(1)[:, :chosen]
     return weights.contiguous(), ids[:, :chosen].contiguous()
+
+
+def choose_by_sigmoid(
+    logits: Tensor, bias: Tensor, chosen: int, renormalize: bool, groups: int, kept_groups: int
+) -> tuple[Tensor, Tensor]:
+    """The same for sigmoids. `bias` [experts] sways the choice, of the groups too, and not the weights."""
+    weights = logits.to(torch.float32).sigmoid()
+    merits = weights + bias
+    if kept_groups < groups:
+        grouped = merits.unflatten(1, (groups, -1))
+        dropped = _ranking(grouped.topk(2).values.sum(2))[:, kept_groups:]
+        grouped.scatter_(1, dropped[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf)
+    ids = _ranking(merits)[:, :chosen].contiguous()
+    weights = weights.gather(1, ids)
+    return weights / (weights.sum(1, keepdim=True) + 1e-20) if renormalize else weights, ids  # all can be zero
+
+
+def _ranking(merits: Tensor) -> Tensor:
+    return merits.sort(dim=1, descending=True, stable=True).indices

@@ -46,11 +46,13 @@ class Sequences(NamedTuple):
 
 
 class AttentionPlan(NamedTuple):
-    """What all layers of a step share. The tensors are on the device."""
+    """What the layers of one shape share in a step. The tensors are on the device."""
 
     sequences: Sequences
     tiles: Tensor
     page_ids: Tensor  # the pages that each sequence's keys fill, sequence after sequence; more may follow
+    tables: int = 1  # that take turns in `page_ids`, so that where one starts does not depend on the lengths
+    table: int = 0  # the one to read
 
 
 def _starts(counts: Counts) -> Counts:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvell.kernels.gating import ExpertWeights
 from kvell.kernels.tiles import AttentionPlan, Sequences
 from kvell.ops.arrays import Array, Indexes
 from kvell.ops.attention_job import AttentionJob
@@ -15,11 +16,13 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("kvell.ops needs Triton for CUDA tensors; run pip install triton") from error
 
+_LARGEST_HEAD = 256  # channels that fit shared memory in every float type
+
 
 def attend(job: AttentionJob) -> Tensor:
     (_, heads, head_dim), (_, page_size, kv_heads, _) = job.queries.shape, job.keys.shape
-    if head_dim > cuda.LARGEST_HEAD:
-        raise ValueError(f"query has {head_dim} channels; on a GPU, a head can have at most {cuda.LARGEST_HEAD}")
+    if head_dim > _LARGEST_HEAD:
+        raise ValueError(f"query has {head_dim} channels; on a GPU, a head can have at most {_LARGEST_HEAD}")
     if not len(job.page_ids):
         return torch.zeros_like(job.queries)
     sequences = Sequences(
@@ -54,7 +57,7 @@ def mix_experts(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: 
     if not (down.numel() and ids.size):
         return torch.zeros_like(x)
     with torch.cuda.device(x.device):
-        return cuda.mix_experts(x, gate_up, down, weights, _beside(x, ids)).to(x.dtype)
+        return cuda.mix_experts(x, ExpertWeights(gate_up, down), weights, _beside(x, ids)).to(x.dtype)
 
 
 def leading_entries(table: Tensor, rows: Indexes, counts: Indexes) -> Tensor:

@@ -16,7 +16,7 @@ from kvell.backends.pytorch.decoder import Decoder
 from kvell.backends.pytorch.device import Device
 from kvell.backends.pytorch.pool import DevicePages
 from kvell.backends.pytorch.sampler import BYTES_PER_LOGIT, Row, predict
-from kvell.backends.pytorch.weights import Loader
+from kvell.backends.pytorch.weights import WeightReader
 from kvell.errors import ModelError
 from kvell.kernels.tiles import SHORT_SPAN
 from kvell.program.blocks import Floats, Program
@@ -30,7 +30,9 @@ _SPARE_BYTES = 1 << 29  # for cuBLAS, attention's partial sums, and gaps between
 
 class TorchBackend:
     def __init__(self, program: Program, device: Device, progress: Progress = unwatched) -> None:
-        if (head_dim := max(block.head_dim for block in program.attending)) > device.largest_head:
+        # The kernel takes a latent in two parts: the channels that serve as values, and the rest.
+        head_dim = max(max(block.value_dim, block.head_dim - block.value_dim) for block in program.attending)
+        if head_dim > device.largest_head:
             raise ModelError(
                 f"This model's heads have {head_dim} channels, and the GPU kernels take up to "
                 f"{device.largest_head}. Use --device cpu."
@@ -40,13 +42,13 @@ class TorchBackend:
         self.vocab_size = program.vocab_size
         self._lock, self._seconds = threading.Lock(), 0.0
         with device.in_use():
-            loader = Loader(program, device)
-            self._decoder = Decoder(program, loader.load(progress), device.kernels)
-            self._staging = Staging(program, device)
-        self.fingerprint = loader.fingerprint.hexdigest()
-        launched = len(program.blocks) if device.launches_ops else 0
-        self.cost = replace(Cost.of(program, loader.weight_bytes), launched_blocks=launched)
-        self.facts = {"isa": device.kernel_name, "threads": device.threads, "dtype": loader.dtype_name}
+            reader = WeightReader(program, self.layout, device)
+            self._decoder = Decoder(program, reader, device.kernels, progress)
+            self._staging = Staging(program, self.layout, device)
+        self.fingerprint = self._decoder.fingerprint
+        launched = len(program.leaves) if device.launches_ops else 0
+        self.cost = replace(Cost.of(program, reader.weight_bytes), launched_blocks=launched)
+        self.facts = {"isa": device.kernel_name, "threads": device.threads, "dtype": reader.dtype_name}
         self._warm_up()
 
     def free_memory(self, step_tokens: int) -> int:
@@ -67,7 +69,7 @@ class TorchBackend:
             predictions: list[Prediction] = []
             for first in range(0, len(rows), _LOGIT_ROWS):
                 some = rows[first : first + _LOGIT_ROWS]
-                scores = self._decoder.logits(hidden[self._device.upload(np.array([row.place for row in some]))])
+                scores = self._decoder.logits(hidden[first : first + len(some)])
                 if logits is not None:
                     torch.from_numpy(logits[first : first + len(some)]).copy_(scores)
                 predictions += predict(scores, some, self._device)
@@ -88,17 +90,19 @@ class TorchBackend:
         """A long span and a short one, so that no request waits for a kernel to compile."""
         tokens, long = np.zeros(SHORT_SPAN + 2, np.int32), SHORT_SPAN + 1
         assert len(tokens) <= PAGE_TOKENS
-        pool, pages = self.reserve_pages(1), np.zeros(1, np.int32)
+        tables = self.layout.tables
+        pool, pages = self.reserve_pages(tables), np.arange(tables, dtype=np.int32)[:, None]
         sampling = Sampling(prompt_tokens=long, temperature=1.0, top_p=0.9, logprobs=1)
-        self.step([Work(tokens, pages, 0, long, 1, sampling)], pool)
+        self.step(
+            [Work(tokens, pages, 0, long, long, sampling)], pool
+        )  # all rows predict, so the last blocks see them too
         self.step([Work(tokens, pages, long, 1, 1, sampling)], pool)
 
 
 def _output_rows(batch: Sequence[Work]) -> list[Row]:
-    rows, end = [], 0
+    rows = []
     for work in batch:
-        end += work.length
         for back in range(work.outputs, 0, -1):  # how far from the span's end
             mask = work.masks[-back] if work.masks is not None and back <= len(work.masks) else None
-            rows.append(Row(end - back, work.tokens, work.start + work.length - back + 1, work.sampling, mask))
+            rows.append(Row(work.tokens, work.start + work.length - back + 1, work.sampling, mask))
     return rows

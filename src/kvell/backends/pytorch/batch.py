@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,19 +11,26 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvell.backends.pytorch.device import Device
-from kvell.kernels.tiles import AttentionPlan, Sequences
-from kvell.program.blocks import Program
+from kvell.kernels.tiles import AttentionPlan, Counts, Sequences
+from kvell.program.blocks import Attending, Program
+from kvell.program.layout import PageLayout
 from kvell.program.step import PAGE_TOKENS, Work
 
-_LEAST_ENTRIES = 1 << 18  # enough for 64 sequences of 100,000 tokens
+_LEAST_ENTRIES = 1 << 18  # enough for 64 sequences of 100,000 tokens in one table
 _ALIGNMENT = 4  # entries; Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes
+
+Shape = tuple[int, int]  # of a block that attends: the heads of one KV head, and their channels
 
 
 class Batch(NamedTuple):
-    tokens: Tensor  # [tokens], as are the next two
+    tokens: Tensor  # [tokens], as are the positions and each table's slots
     positions: Tensor
-    slots: Tensor  # where each token's KV goes: page * PAGE_TOKENS + offset, or -1 for padding
-    attention: AttentionPlan
+    slots: list[Tensor]  # where each token's KV goes: page * PAGE_TOKENS + offset, or -1 for padding
+    plans: dict[Shape, AttentionPlan]
+    predicting: tuple[Tensor, Batch] | None = None  # unless all rows do: their numbers, and a batch of them alone
+
+    def plan(self, block: Attending, table: int) -> AttentionPlan:
+        return self.plans[_shape(block)]._replace(table=table)
 
 
 def decode_size(streams: int) -> int:
@@ -34,36 +41,53 @@ def decode_size(streams: int) -> int:
 class Staging:
     """Decode steps of one `decode_size` have the same shapes at the same addresses, as a CUDA graph needs.
 
-    That holds until a step outgrows the buffer. A batch is valid until the next is staged.
+    That holds if each span is one token that predicts, and until a step outgrows the buffer. A batch is valid until the
+    next is staged.
     """
 
-    def __init__(self, program: Program, device: Device) -> None:
-        self._program, self._shape, self._device = program, program.attending[0], device
+    def __init__(self, program: Program, layout: PageLayout, device: Device) -> None:
+        self._vocab_size, self._tables, self._device = program.vocab_size, layout.tables, device
+        self._shapes = sorted({_shape(block) for block in program.attending})
+        self._sharing_shapes = sorted({_shape(block) for block in program.attending if block.source is not None})
         self._allocate(_LEAST_ENTRIES)
 
     def stage(self, batch: Sequence[Work], pool_pages: int) -> Batch:
-        program, streams = self._program, len(batch)
+        streams, tables = len(batch), self._tables
         padding = decode_size(streams) - streams if all(work.length == 1 for work in batch) else 0
         # A padding row is a sequence of one query and no keys.
         query_counts = np.array([work.length for work in batch] + [1] * padding)
         key_counts = np.array([work.start + work.length for work in batch] + [0] * padding)
-        group = self._shape.heads // self._shape.kv_heads
-        sequences = Sequences(query_counts, key_counts, PAGE_TOKENS, group, self._shape.head_dim, key_itemsize=2)
-        page_counts = sequences.page_counts[:streams]
-        page_ids = np.concatenate([work.pages.ravel()[:count] for work, count in zip(batch, page_counts, strict=True)])
+        page_counts = -(-key_counts[:streams] // PAGE_TOKENS)
+        used = (work.pages.reshape(tables, -1)[:, :count] for work, count in zip(batch, page_counts, strict=True))
+        page_ids = np.concatenate([*used], axis=1)
         tokens = np.concatenate([work.tokens[work.start : work.start + work.length] for work in batch])
         # On a GPU, a wild index would spoil other requests' pages, or end the process.
-        _check("token", tokens, query_counts[:streams].sum(), program.vocab_size)
+        _check("token", tokens, query_counts[:streams].sum(), self._vocab_size)
         _check("page", page_ids, page_counts.sum(), pool_pages)
 
         owners = np.arange(streams).repeat(query_counts[:streams])
         positions = np.arange(len(tokens)) + (key_counts - query_counts.cumsum())[owners]
-        pages = page_ids[(page_counts.cumsum() - page_counts)[owners] + positions // PAGE_TOKENS]
-        rows = np.zeros((3, len(tokens) + padding), np.int32)
-        rows[:, : len(tokens)] = tokens, positions, pages * PAGE_TOKENS + positions % PAGE_TOKENS
-        rows[2, len(tokens) :] = -1
-        *vectors, tiles, table = self._send([*rows, sequences.tiles(), page_ids])
-        return Batch(vectors[0], vectors[1], vectors[2], AttentionPlan(sequences, tiles, table))
+        pages = page_ids[:, (page_counts.cumsum() - page_counts)[owners] + positions // PAGE_TOKENS]
+        rows = np.zeros((2 + tables, len(tokens) + padding), np.int32)
+        rows[:, : len(tokens)] = tokens, positions, *(pages * PAGE_TOKENS + positions % PAGE_TOKENS)
+        rows[2:, len(tokens) :] = -1
+        everything = _sequences(self._shapes, query_counts, key_counts)
+        arrays = [*rows, *(each.tiles() for each in everything.values())]
+
+        outputs, fewer = np.array([work.outputs for work in batch]), None
+        if outputs.sum() < len(tokens):
+            kept = np.flatnonzero(positions >= (key_counts[:streams] - outputs)[owners])
+            fewer = _sequences(self._sharing_shapes, outputs, key_counts[:streams])
+            arrays += [*rows[:2, kept], *(each.tiles() for each in fewer.values()), kept]
+        *sent, table = self._send([*arrays, page_ids.T])
+
+        def take(each: Iterator[Tensor], stored: int, shapes: dict[Shape, Sequences]) -> Batch:
+            tokens, positions, *slots = (next(each) for _ in range(2 + stored))
+            plans = {shape: AttentionPlan(lengths, next(each), table, tables) for shape, lengths in shapes.items()}
+            return Batch(tokens, positions, slots, plans)
+
+        whole = take(each := iter(sent), tables, everything)
+        return whole if fewer is None else whole._replace(predicting=(sent[-1], take(each, 0, fewer)))
 
     def _send(self, arrays: list[NDArray[Any]]) -> list[Tensor]:
         """The last one's tensor reaches to the buffer's end, so that its shape does not follow the array's."""
@@ -85,6 +109,14 @@ class Staging:
         self._buffer = torch.empty(entries, dtype=torch.int32, device=self._device.place)
 
 
+def _shape(block: Attending) -> Shape:
+    return block.heads // block.kv_heads, block.head_dim
+
+
+def _sequences(shapes: list[Shape], query_counts: Counts, key_counts: Counts) -> dict[Shape, Sequences]:
+    return {shape: Sequences(query_counts, key_counts, PAGE_TOKENS, *shape, key_itemsize=2) for shape in shapes}
+
+
 def _check(kind: str, indexes: NDArray[np.int32], wanted: int, limit: int) -> None:
-    if len(indexes) != wanted or indexes.min() < 0 or indexes.max() >= limit:
+    if indexes.shape[-1] != wanted or indexes.min() < 0 or indexes.max() >= limit:
         raise ValueError(f"a span lacks a {kind}, or has one outside [0, {limit})")

@@ -19,6 +19,7 @@ from torch import Tensor
 from kvell.backends.base import Limits
 from kvell.errors import OptionError
 from kvell.kernels import plain
+from kvell.kernels.gating import ExpertWeights
 from kvell.kernels.tiles import AttentionPlan
 from kvell.machine import available_memory, usable_cores
 
@@ -37,10 +38,18 @@ class Kernels(Protocol):
     def store(self, source: Tensor, slots: Tensor, pages: Tensor) -> None: ...
 
     def attend(
-        self, query: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan, scale: float, causal: bool, window: int
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        plan: AttentionPlan,
+        scale: float,
+        causal: bool,
+        window: int,
+        sinks: Tensor | None,
     ) -> Tensor: ...
 
-    def mix_experts(self, x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor) -> Tensor: ...
+    def mix_experts(self, x: Tensor, experts: ExpertWeights, weights: Tensor, ids: Tensor) -> Tensor: ...
 
 
 class Device:

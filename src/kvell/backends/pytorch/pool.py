@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvell.backends.pytorch.device import Device
-from kvell.program.layout import PageLayout
-from kvell.program.step import PAGE_TOKENS
+from kvell.program.layout import PageLayout, Slot
 
 _SLAB_BYTES = 64 << 20
 _LEAST_SLAB_PAGES = 8
@@ -25,12 +24,12 @@ class DevicePages:
         self._device, self._host = device, _HostPages(layout.page_bytes, device)
         self._bytes = torch.empty(count, layout.page_bytes, dtype=torch.uint8, device=device.place)
         self.nbytes = self._bytes.nbytes
-        # The order is that of the CPU back end: for each layer and KV head, V [tokens][dim], then K [dim][tokens].
-        halves = self._bytes.view(torch.float16).view(count, len(layout.slots), layout.slots[0].memory.heads, 2, -1)
-        keys = halves[..., 1, :].unflatten(-1, (-1, PAGE_TOKENS)).permute(1, 0, 4, 2, 3)
-        values = halves[..., 0, :].unflatten(-1, (PAGE_TOKENS, -1)).permute(1, 0, 3, 2, 4)
-        self.layers = list(zip(keys, values, strict=True))  # each [pages, PAGE_TOKENS, kv_heads, head_dim]
+        self._views = {slot: _views(slot, self._bytes.view(torch.float16)) for slot in layout.slots}
         device.wait()  # PyTorch may have handed us memory that queued work still uses, which copies would not wait for
+
+    def split(self, slot: Slot) -> tuple[Tensor, Tensor]:
+        """The keys and the values, each [pages, PAGE_TOKENS, heads, head_dim]."""
+        return self._views[slot]
 
     def __len__(self) -> int:
         return len(self._bytes)
@@ -48,6 +47,19 @@ class DevicePages:
             data[...] = source
         with self._device.copying():
             self._bytes[page].copy_(torch.from_numpy(data))
+
+
+def _views(slot: Slot, pages: Tensor) -> tuple[Tensor, Tensor]:
+    """What `Slot.split` makes of an array, made of a tensor. The array's memory is never touched."""
+    model = np.empty((1, pages.shape[1]), np.float16)
+
+    def alike(view: NDArray[np.float16]) -> Tensor:
+        strides = [pages.stride(0), *(stride // model.itemsize for stride in view.strides[1:])]
+        offset = (view.ctypes.data - model.ctypes.data) // model.itemsize
+        return pages.as_strided([len(pages), *view.shape[1:]], strides, offset)
+
+    keys, values = slot.split(model)
+    return alike(keys), alike(values)
 
 
 class _HostPages:

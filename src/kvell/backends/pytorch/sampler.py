@@ -23,7 +23,6 @@ _GOLDEN = 0x9E3779B97F4A7C15
 class Row(NamedTuple):
     """Predicts tokens[position]. Inside the prompt the token is given, and only scored."""
 
-    place: int  # among the step's tokens
     tokens: NDArray[np.int32]
     position: int
     sampling: Sampling

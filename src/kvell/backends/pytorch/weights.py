@@ -1,26 +1,31 @@
-"""A program's weights as tensors on a device, with matrices that share an input joined into one."""
+"""Weights as tensors on a device, and the reader that takes them there."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import linear, rms_norm
 
-from kvell.backends.base import Progress
 from kvell.backends.pytorch.device import Device, to_tensor
 from kvell.program import blocks as spec
 from kvell.program.identity import Fingerprint
+from kvell.program.layout import PageLayout
 
 # Stored keys depend on it. It marks a change in what a page means, not in its rounding, which varies with the batch.
 _PAGE_VERSION = 1
 
 
 class Norm(NamedTuple):
-    weight: Tensor  # float32
+    weight: Tensor  # float32, as is the result
     eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return rms_norm(x.float(), self.weight.shape, self.weight, self.eps)
 
 
 class Linear(NamedTuple):
@@ -28,107 +33,90 @@ class Linear(NamedTuple):
     bias: Tensor | None
     gain: float
 
+    def __call__(self, x: Tensor) -> Tensor:
+        return linear(scaled(x, self.gain).to(self.weight.dtype), self.weight, self.bias)
 
-class Attention(NamedTuple):
-    norm: Norm
-    query_key_value: Linear
-    output: Linear
-    window: int
-    query_norm: Norm | None
-    key_norm: Norm | None
-    after: Norm | None
+    def stacked(self, count: int) -> Linear:
+        """As so many matrices: weight [count, outputs, inputs] and bias [count, outputs]."""
+        bias = None if self.bias is None else self.bias.unflatten(0, (count, -1))
+        return Linear(self.weight.unflatten(0, (count, -1)), bias, self.gain)
 
 
-class GatedMlp(NamedTuple):
-    norm: Norm
-    gate_up: Linear
-    down: Linear
-    after: Norm | None
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Blocks that turn alike share one, so that a step works out its angles once."""
 
-
-class Experts(NamedTuple):
-    norm: Norm
-    router: Linear  # float32: it is small, and a near tie decides a whole expert
-    gate_up: Tensor  # [experts, 2 * inner, hidden]
-    down: Tensor  # [experts, hidden, inner]
-    gain: float
-    chosen: int
-    renormalize: bool
-
-
-Block = Attention | GatedMlp | Experts
-
-
-class Weights(NamedTuple):
-    embedding: Tensor
     frequencies: Tensor
-    blocks: list[Block]
-    norm: Norm
-    head: Linear
+    gain: float
+    interleaved: bool
 
 
-class Loader:
-    """Holds one matrix at a time in host memory."""
+def scaled(x: Tensor, gain: float) -> Tensor:
+    return x if gain == 1 else x * gain
 
-    def __init__(self, program: spec.Program, device: Device) -> None:
-        self._program, self._device = program, device
-        self._dtype = device.dtype_for(to_tensor(program.embedding.read()[:1]).dtype)
-        self.dtype_name = str(self._dtype).removeprefix("torch.")
+
+def normed(x: Tensor, norm: Norm | None) -> Tensor:
+    return x if norm is None else norm(x)
+
+
+class WeightReader:
+    """Holds one matrix at a time in host memory. Stored keys depend on the order in which it is asked for them."""
+
+    def __init__(self, program: spec.Program, layout: PageLayout, device: Device) -> None:
+        self._device, first = device, program.attending[0]
+        self._ropes: dict[tuple[bytes, float, bool], Rope] = {}
+        self._tables: dict[spec.Weight, Tensor] = {}
+        self.slots = iter(layout.slots_read(program))  # each block that attends takes the next
+        self.dtype = device.dtype_for(to_tensor(program.embedding.read()[:1]).dtype)
+        self.dtype_name = str(self.dtype).removeprefix("torch.")
         self.weight_bytes = 0  # that one token's step reads
         self.fingerprint = Fingerprint(device.threads)
         self.fingerprint.add("torch", _PAGE_VERSION, device.place.type, self.dtype_name)
-
-    def load(self, progress: Progress) -> Weights:
-        program, first, total = self._program, self._program.attending[0], len(self._program.blocks) + 1
-        rope = first.rope
         self.fingerprint.add(first.heads, first.kv_heads, first.head_dim, float(first.scale))
-        self.fingerprint.add(float(rope.gain), rope.interleaved, float(program.embedding_gain))
-        frequencies, embedding = self._floats(rope.frequencies), self._join([program.embedding], self._dtype)
-        blocks = []
-        for done, block in enumerate(program.blocks):
-            progress(done, total)
-            blocks.append(self._block(block))
-        # The head comes after the last KV, so it is no part of the fingerprint.
-        fingerprint, self.fingerprint = self.fingerprint, Fingerprint(self._device.threads)
-        head = self._linear(program.head, matrix=embedding if program.head.weight is program.embedding else None)
-        norm, self.fingerprint = self._norm(program.norm), fingerprint
-        progress(total, total)
-        return Weights(embedding, frequencies, blocks, norm, head)
+        self.fingerprint.add(float(first.rope.gain), first.rope.interleaved, float(program.embedding_gain))
+        self.fingerprint.add_array(first.rope.frequencies)
+        self.fingerprint.add_options(program, layout)
 
-    def _block(self, block: spec.Block) -> Block:
-        assert isinstance(block, spec.Attention | spec.GatedMlp | spec.Experts)
-        norm = self._norm(block.norm)
-        if isinstance(block, spec.Attention):
-            assert block.key and block.value
-            self.fingerprint.add("attention", block.window)
-            matrices = self._linear(block.query, block.key, block.value), self._linear(block.output)
-            head_norms = self._option(block.query_norm), self._option(block.key_norm)
-            return Attention(norm, *matrices, block.window, *head_norms, self._option(block.after))
-        if isinstance(block, spec.GatedMlp):
-            self.fingerprint.add("mlp")
-            matrices = self._linear(block.gate, block.up), self._linear(block.down)
-            return GatedMlp(norm, *matrices, self._option(block.after))
-        self.fingerprint.add("experts", block.chosen, block.renormalize)
-        count, router = len(block.downs), self._linear(block.router, dtype=torch.float32)
-        gate_up = [part for pair in zip(block.gates, block.ups, strict=True) for part in pair]
-        first, second = (self._linear(*parts, share=block.chosen / count) for parts in (gate_up, block.downs))
-        assert first.bias is None and second.bias is None and first.gain == 1, "no family's experts have these"
-        stacks = first.weight.unflatten(0, (count, -1)), second.weight.unflatten(0, (count, -1))
-        return Experts(norm, router, *stacks, second.gain, block.chosen, block.renormalize)
-
-    def _linear(
-        self, *parts: spec.Linear, dtype: torch.dtype | None = None, matrix: Tensor | None = None, share: float = 1.0
-    ) -> Linear:
-        """The parts' outputs side by side. `share` is how much of it one token reads."""
-        (gain,), bias = {part.gain for part in parts}, None
+    def linear(self, *parts: spec.Linear | None, dtype: torch.dtype | None = None, share: float = 1.0) -> Linear:
+        """The outputs of those that are given, side by side. `share` is how much of it one token reads."""
+        given = [part for part in parts if part]
+        (gain,), bias = {part.gain for part in given}, None
         self.fingerprint.add(float(gain))
+        matrix = self._tables.get(given[0].weight) if len(given) == 1 else None  # a head that is tied to the embedding
         if matrix is None:
-            matrix = self._join([part.weight for part in parts], dtype or self._dtype)
-        if any(part.bias is not None for part in parts):
-            biases = [np.zeros(part.weight.shape[0], np.float32) if part.bias is None else part.bias for part in parts]
-            bias = self._floats(np.concatenate(biases)).to(matrix.dtype)
+            matrix = self._join([part.weight for part in given], dtype or self.dtype)
+        if any(part.bias is not None for part in given):
+            biases = [np.zeros(part.weight.shape[0], np.float32) if part.bias is None else part.bias for part in given]
+            bias = self._hashed(np.concatenate(biases)).to(matrix.dtype)
         self.weight_bytes += round(share * matrix.nbytes)
         return Linear(matrix, bias, gain)
+
+    def table(self, weight: spec.Weight) -> Tensor:
+        """A matrix with a row for each token. It is read once, however many blocks ask for it."""
+        if weight not in self._tables:
+            self._tables[weight] = self._join([weight], self.dtype)
+        return self._tables[weight]
+
+    def norm(self, norm: spec.Norm) -> Norm:
+        self.fingerprint.add(float(norm.eps))
+        return Norm(self._hashed(norm.weight), norm.eps)
+
+    def optional_norm(self, norm: spec.Norm | None) -> Norm | None:
+        self.fingerprint.add(norm is not None)
+        return None if norm is None else self.norm(norm)
+
+    # The next three are for what `add_options` has hashed already.
+
+    def unhashed_norm(self, norm: spec.Norm | None) -> Norm | None:
+        return None if norm is None else Norm(self._send(norm.weight), norm.eps)
+
+    def unhashed_vector(self, vector: spec.Floats | None) -> Tensor | None:
+        return None if vector is None else self._send(vector)
+
+    def rope(self, rope: spec.Rope) -> Rope:
+        if (key := (rope.frequencies.tobytes(), rope.gain, rope.interleaved)) not in self._ropes:
+            self._ropes[key] = Rope(self._send(rope.frequencies), rope.gain, rope.interleaved)
+        return self._ropes[key]
 
     def _join(self, weights: Sequence[spec.Weight], dtype: torch.dtype) -> Tensor:
         heights = [weight.shape[0] for weight in weights]
@@ -138,14 +126,9 @@ class Loader:
             rows.copy_(to_tensor(matrix))
         return joined
 
-    def _floats(self, vector: spec.Floats) -> Tensor:
+    def _hashed(self, vector: spec.Floats) -> Tensor:
         self.fingerprint.add_array(vector)
+        return self._send(vector)
+
+    def _send(self, vector: spec.Floats) -> Tensor:
         return to_tensor(vector).to(self._device.place)
-
-    def _norm(self, norm: spec.Norm) -> Norm:
-        self.fingerprint.add(float(norm.eps))
-        return Norm(self._floats(norm.weight), norm.eps)
-
-    def _option(self, norm: spec.Norm | None) -> Norm | None:
-        self.fingerprint.add(norm is not None)
-        return None if norm is None else self._norm(norm)

@@ -9,32 +9,42 @@ from torch import Tensor
 
 from kvell.kernels.tiles import AttentionPlan
 
-LARGEST_HEAD = 256  # channels; the tiles of a wider one do not fit shared memory
+LARGEST_HEAD = 512  # channels of 16 bits; the tiles of a wider one do not fit shared memory
 _MOST_SPLITS = 32
 _ENOUGH_PROGRAMS = 512  # a few for each multiprocessor of a large GPU
 _BLOCK_BYTES = 16384  # of keys in one turn of the loop, and as much of values
 
 
 def attend(
-    query: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan, scale: float, causal: bool, window: int = 0
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    plan: AttentionPlan,
+    scale: float,
+    causal: bool,
+    window: int = 0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """query is [tokens, heads, dim], and keys and values [pages, page_size, kv_heads, dim], all with any strides.
 
-    With a `window`, a query sees only that many of the keys up to its own. One that sees no key gives zeros.
+    Values that are narrower than the keys must be their first channels, and are read once for both.
+    With a `window`, a query sees only that many of the keys up to its own, and pages behind all windows are not read.
+    One that sees no key gives zeros. `sinks` is contiguous float32 [heads]: the score of a key without a value.
     """
-    (tokens, heads, head_dim), sequences = query.shape, plan.sequences
-    tiles, kv_heads, width = len(plan.tiles), keys.shape[2], max(16, triton.next_power_of_2(head_dim))
-    output = query.new_empty(query.shape)
+    (tokens, heads, head_dim), sequences, value_dim = query.shape, plan.sequences, values.shape[3]
+    tiles, kv_heads, width = len(plan.tiles), keys.shape[2], _padded(value_dim)
+    output = query.new_empty(tokens, heads, value_dim)
     if not tiles:
         return output
     # With too few tiles to fill a GPU, several programs share each one's keys, and leave their sums to `_merge`.
     splits = max(1, min(_MOST_SPLITS, _ENOUGH_PROGRAMS // (tiles * kv_heads)))
     parts = tokens * heads * splits if splits > 1 else 1
-    sums, totals = (query.new_empty(parts, each, dtype=torch.float32) for each in (head_dim, 2))
+    sums, totals = (query.new_empty(parts, each, dtype=torch.float32) for each in (value_dim, 2))
     _attend[tiles, kv_heads, splits](
         query,
         keys,
         values,
+        sinks,
         plan.page_ids,
         plan.tiles,
         output,
@@ -45,26 +55,37 @@ def attend(
         values.stride(),
         scale,
         window,
+        plan.table,
+        TABLES=plan.tables,
         TILE_FIELDS=plan.tiles.shape[1],
         HEAD_DIM=head_dim,
+        VALUE_DIM=value_dim,
         GROUP=sequences.group,
         PAGE_SIZE=sequences.page_size,
         CAUSAL=causal,
         ROWS=sequences.tile_rows,
         KEYS=min(64, _BLOCK_BYTES // (width * keys.element_size())),
         WIDTH=width,
+        REST_WIDTH=_padded(head_dim - value_dim),
         num_stages=2,
+        num_warps=8 if width > 256 else 4,
     )
     if splits > 1:
-        _merge[(tokens * heads,)](sums, totals, output, splits, HEAD_DIM=head_dim, SPLITS=_MOST_SPLITS, WIDTH=width)
+        _merge[(tokens * heads,)](sums, totals, output, splits, HEAD_DIM=value_dim, SPLITS=_MOST_SPLITS, WIDTH=width)
     return output
 
 
-@triton.jit(do_not_specialize=["window"])
+def _padded(channels: int) -> int:
+    """To a side of a tile that tensor cores take."""
+    return max(16, 1 << (channels - 1).bit_length())
+
+
+@triton.jit(do_not_specialize=["window", "table_number"])
 def _attend(
     query: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor | None,
     page_ids: tl.tensor,
     tiles: tl.tensor,
     output: tl.tensor,
@@ -75,24 +96,29 @@ def _attend(
     value_strides: tl.tuple,
     scale: tl.tensor,
     window: tl.tensor,
+    table_number: tl.tensor,
+    TABLES: tl.constexpr,
     TILE_FIELDS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     CAUSAL: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
+    REST_WIDTH: tl.constexpr,
 ) -> None:
     """A program takes one tile of rows, one KV head, and every n-th block of keys."""
     tile = tiles + tl.program_id(0).to(tl.int64) * TILE_FIELDS
     kv_head, split, splits = tl.program_id(1).to(tl.int64), tl.program_id(2), tl.num_programs(2)
-    query_count, key_count, table = tl.load(tile + 1), tl.load(tile + 2), page_ids + tl.load(tile + 3)
+    query_count, key_count = tl.load(tile + 1), tl.load(tile + 2)
+    table = page_ids + tl.load(tile + 3) * TABLES + table_number
     rows = tl.load(tile + 4) + tl.arange(0, ROWS)
     real = rows < query_count * GROUP
     tokens, heads = (tl.load(tile) + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
     dims = tl.arange(0, WIDTH).to(tl.int64)
-    in_head = dims < HEAD_DIM
+    in_head = dims < VALUE_DIM
 
     # A row sees keys [begins, ends).
     ends = tl.where(real, key_count - (query_count - 1 - rows // GROUP if CAUSAL else 0), 0)
@@ -102,23 +128,39 @@ def _attend(
     starts = query + tokens * query_strides[0] + heads * query_strides[1]
     queries = tl.load(starts[:, None] + dims[None, :] * query_strides[2], real[:, None] & in_head[None, :], 0.0)
     queries = queries.to(keys.dtype.element_ty)
+    if VALUE_DIM < HEAD_DIM:  # in one tile, 576 channels would be padded to 1,024
+        rest = VALUE_DIM + tl.arange(0, REST_WIDTH).to(tl.int64)
+        in_rest = (rest < HEAD_DIM)[None, :]
+        rest_queries = tl.load(starts[:, None] + rest[None, :] * query_strides[2], real[:, None] & in_rest, 0.0)
+        rest_queries = rest_queries.to(keys.dtype.element_ty)
     largest = tl.full([ROWS], float("-inf"), tl.float32)
     total = tl.zeros([ROWS], tl.float32)
+    if sinks is not None:  # the first split has seen them already
+        largest = tl.where(split == 0, tl.load(sinks + heads), largest)
+        total = tl.where(split == 0, 1.0, total)
     sums = tl.zeros([ROWS, WIDTH], tl.float32)
     for block in range(begin // KEYS + split, tl.cdiv(end, KEYS), splits):
         positions = block * KEYS + tl.arange(0, KEYS)
-        # Keys are read to the end of their page: a finer mask would forbid wide loads where they lie along positions.
-        paged = positions // PAGE_SIZE < tl.cdiv(end, PAGE_SIZE)
-        pages = tl.load(table + positions // PAGE_SIZE, paged, 0).to(tl.int64)
+        # Keys are read by whole pages: a finer mask would forbid wide loads where they lie along positions.
+        entries = positions // PAGE_SIZE
+        paged = (entries >= begin // PAGE_SIZE) & (entries < tl.cdiv(end, PAGE_SIZE))
+        pages = tl.load(table + entries * TABLES, paged, 0).to(tl.int64)
         slots = (positions % PAGE_SIZE).to(tl.int64)
-        at = keys + pages * key_strides[0] + slots * key_strides[1] + kv_head * key_strides[2]
-        some_keys = tl.load(at[None, :] + dims[:, None] * key_strides[3], paged[None, :] & in_head[:, None], 0.0)
+        keys_at = keys + pages * key_strides[0] + slots * key_strides[1] + kv_head * key_strides[2]
         at = values + pages * value_strides[0] + slots * value_strides[1] + kv_head * value_strides[2]
-        written = (positions < end)[:, None] & in_head[None, :]  # other slots may hold NaN, which no weight cancels
-        some_values = tl.load(at[:, None] + dims[None, :] * value_strides[3], written, 0.0)
+        needed = ((positions >= begin) & (positions < end))[:, None]  # others may hold NaN, which no weight cancels
+        some_values = tl.load(at[:, None] + dims[None, :] * value_strides[3], needed & in_head[None, :], 0.0)
+        if VALUE_DIM < HEAD_DIM:
+            some_keys = tl.load(keys_at[:, None] + rest[None, :] * key_strides[3], needed & in_rest, 0.0)
+            scores = tl.dot(rest_queries, tl.trans(some_keys), input_precision="ieee")
+            scores = tl.dot(queries, tl.trans(some_values), scores, input_precision="ieee")
+        else:
+            readable = paged[None, :] & in_head[:, None]
+            some_keys = tl.load(keys_at[None, :] + dims[:, None] * key_strides[3], readable, 0.0)
+            scores = tl.dot(queries, some_keys, input_precision="ieee")
 
         seen = (positions[None, :] >= begins[:, None]) & (positions[None, :] < ends[:, None])
-        scores = tl.where(seen, tl.dot(queries, some_keys, input_precision="ieee") * scale, float("-inf"))
+        scores = tl.where(seen, scores * scale, float("-inf"))
         earlier, largest = largest, tl.maximum(largest, tl.max(scores, 1))
         shift = tl.where(largest == float("-inf"), 0.0, largest)
         weights, fading = tl.exp(scores - shift[:, None]), tl.exp(earlier - shift)
@@ -126,7 +168,7 @@ def _attend(
         sums = tl.dot(weights.to(some_values.dtype), some_values, sums * fading[:, None], input_precision="ieee")
 
     places = (tokens * tl.num_programs(1) * GROUP + heads) * splits + split
-    offsets, inside = places[:, None] * HEAD_DIM + dims[None, :], real[:, None] & in_head[None, :]
+    offsets, inside = places[:, None] * VALUE_DIM + dims[None, :], real[:, None] & in_head[None, :]
     if splits > 1:
         tl.store(totals + 2 * places, largest, real)
         tl.store(totals + 2 * places + 1, total, real)
