@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -162,3 +163,13 @@ def test_the_repeat_found_is_the_longest_and_then_the_latest(tokens, longest):
 def test_a_pause_target_that_every_step_misses_does_not_stop_a_draft_model(tiny_model):
     with LLM(tiny_model, draft=tiny_model, slo_tbt_ms=1e-6) as llm:
         assert len(llm.generate("hi", SamplingParams(max_tokens=4, ignore_eos=True))[0].token_ids) == 4
+
+
+def test_the_first_token_does_not_wait_for_the_draft_model(tiny_model, eager):
+    with LLM(tiny_model, draft=tiny_model) as llm:
+        drafter, first_token_came = llm._engine._loop.speculator.drafter, threading.Event()
+        guess, waits = drafter.guess, []
+        drafter.guess = lambda *arguments: waits.append(first_token_came.wait(5)) or guess(*arguments)
+        for _ in llm.stream("Hello", SamplingParams(max_tokens=5, ignore_eos=True)):
+            first_token_came.set()
+    assert waits and all(waits)

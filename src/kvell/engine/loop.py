@@ -140,7 +140,7 @@ class StepLoop:
         del self.backend, self._pages, self.speculator, self._headroom, self._ahead
 
     def _turn(self) -> None:
-        scheduler, stats = self._scheduler, self._stats
+        scheduler = self._scheduler
         with self._changed:
             arrivals, commands, self._arrivals, self._commands = self._arrivals, self._commands, [], []
             self._woken = False
@@ -153,12 +153,11 @@ class StepLoop:
         self._masks.collect()
         spans = self._plan()
         if self.speculator:
+            if self.speculator.drafter.runs_a_model:  # the last step's tokens must not wait for that
+                self._deliver()
             spans = self.speculator.extend(spans)
         planned = self._masks.attach(spans)
         spans, batch = [span for span, _ in planned], [self._work(span, masks) for span, masks in planned]
-        stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
-        stats.held_pages, stats.preemptions = scheduler.cache.pool.held, scheduler.preemptions
-        stats.prefill_rate, stats.load_seconds = scheduler.cost.measured_rate, scheduler.load_seconds
         # Listeners wake other threads. Doing that last lets them run during the native call instead of delaying it.
         self._deliver()
         if not spans:
@@ -249,30 +248,13 @@ class StepLoop:
             self.speculator.judge(choice, piece.token_ids)
             piece.draft_tokens, piece.accepted_draft_tokens = len(drafts), accepted
         self._outbox.setdefault(choice.job, []).append(piece)
-        self._record(choice, piece, now)
+        self._stats.record(choice, piece, now)
         if piece.finish_reason:
             self._end(choice)
 
     def _end(self, choice: Choice) -> None:
         self._scheduler.remove(choice)
         self._masks.forget(choice)
-
-    def _record(self, choice: Choice, piece: Completion, now: float) -> None:
-        stats = self._stats
-        stats.generated_tokens += len(piece.token_ids)
-        stats.draft_tokens += piece.draft_tokens
-        stats.accepted_draft_tokens += piece.accepted_draft_tokens
-        if choice.first_token_at is None:
-            choice.first_token_at = now
-            stats.time_to_first_token.observe(now - choice.job.arrived_at)
-        else:
-            stats.inter_token_latency.observe(now - choice.last_token_at)
-        choice.last_token_at = now
-        if piece.finish_reason:
-            stats.finished[piece.finish_reason] += 1
-            stats.request_latency.observe(now - choice.job.arrived_at)
-            if choice.generated > 1:
-                stats.time_per_output_token.observe((now - choice.first_token_at) / (choice.generated - 1))
 
     def _abort(self, job: Job, error: KvellError | None = None) -> None:
         for choice in job.choices:
@@ -285,6 +267,7 @@ class StepLoop:
             job.listener(error)
 
     def _deliver(self) -> None:
+        self._stats.observe(self._scheduler)  # first, so that whoever has an answer finds it counted
         outbox, self._outbox = self._outbox, {}
         for job, pieces in outbox.items():
             job.listener(pieces)

@@ -9,6 +9,9 @@ from typing import NamedTuple, get_args
 
 from kvell.cache.history import MissReason
 from kvell.cache.tier import TIER_NAMES
+from kvell.engine.choice import Choice
+from kvell.engine.outputs import Completion
+from kvell.scheduler.core import Scheduler
 
 LATENCY_BOUNDS = (0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)  # seconds
 
@@ -64,3 +67,24 @@ class Stats:
     @property
     def cached_tokens(self) -> int:
         return sum(self.cached_by_tier.values())
+
+    def observe(self, scheduler: Scheduler) -> None:
+        self.running, self.waiting = len(scheduler.running), len(scheduler.waiting)
+        self.held_pages, self.preemptions = scheduler.cache.pool.held, scheduler.preemptions
+        self.prefill_rate, self.load_seconds = scheduler.cost.measured_rate, scheduler.load_seconds
+
+    def record(self, choice: Choice, piece: Completion, now: float) -> None:
+        self.generated_tokens += len(piece.token_ids)
+        self.draft_tokens += piece.draft_tokens
+        self.accepted_draft_tokens += piece.accepted_draft_tokens
+        if choice.first_token_at is None:
+            choice.first_token_at = now
+            self.time_to_first_token.observe(now - choice.job.arrived_at)
+        else:
+            self.inter_token_latency.observe(now - choice.last_token_at)
+        choice.last_token_at = now
+        if piece.finish_reason:
+            self.finished[piece.finish_reason] += 1
+            self.request_latency.observe(now - choice.job.arrived_at)
+            if choice.generated > 1:
+                self.time_per_output_token.observe((now - choice.first_token_at) / (choice.generated - 1))

@@ -51,6 +51,8 @@ class _Mirror(Chain):
 class ModelDrafter:
     """It has its own pool and prefix cache. A request that does not fit them goes without drafts."""
 
+    runs_a_model = True
+
     def __init__(
         self, backend: Backend, pages: int, context: int, cost: StepCost, target: Cost, target_cost: StepCost
     ) -> None:

@@ -22,6 +22,8 @@ class Guess(NamedTuple):
 
 
 class Drafter(Protocol):
+    runs_a_model: bool  # so a guess takes about as long as a step
+
     def seconds(self, requests: Sequence[Draftable]) -> float:
         """What one call of `guess` for these requests would cost."""
 

@@ -12,6 +12,8 @@ _ODDS = (0.0, 0.1, 0.25, 0.4, 0.55, 0.55, 0.7, 0.7, 0.7, 0.7, 0.9)  # by the len
 
 
 class NgramDrafter:
+    runs_a_model = False
+
     def __init__(self) -> None:
         self._matches: dict[Draftable, tuple[int, int]] = {}  # where the earlier occurrence ends, and its length
 
