@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from kvell import LLM, SamplingParams
+from kvell.checks.verify import verify
 from kvell.engine.options import EngineOptions
-from kvell.engine.verify import verify
 from kvell.speculative import KVCacheModel
 from kvell.speculative.speculator import Speculator
 from tests.models.test_against_transformers import RANDOM_PROMPT

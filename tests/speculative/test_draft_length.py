@@ -6,7 +6,7 @@ import pytest
 
 from kvell.cache.keys import root_key
 from kvell.cache.prefix import PrefixCache
-from kvell.scheduler.budget import Limits
+from kvell.scheduler.budget import StepLimits
 from kvell.scheduler.core import Scheduler
 from kvell.scheduler.request import Terms
 from kvell.speculative.drafter import Draftable, Guess
@@ -29,7 +29,7 @@ class Gambler:
 
 def simulate(accuracy, streams=1, rate=0.0007, drafting=0.0, pause=9.0, prompt=0):
     """The mean drafts per stream and step, the speed-up, and the longest step."""
-    scheduler = Scheduler(PrefixCache(10_000, 32), Limits(64, 512))
+    scheduler = Scheduler(PrefixCache(10_000, 32), StepLimits(64, 512))
     cost, drafter = scheduler.cost, Gambler(accuracy, drafting)
     cost.base, cost.rate = 0.01, rate
     speculator = Speculator(drafter, scheduler, 2)

@@ -145,7 +145,7 @@ def test_ids_come_back_as_they_were_given(model, ids):
         ([5, 6, 7, 320], 1, ValueError, "ids are 0 to 319"),
         ([5, 6, 7, -1], 1, ValueError, "negative"),
         ([5, 6, 7, 8], CONTEXT - 3, ValueError, "maximum context length is 256"),
-        ([5, 6, 7, 8], -1, ValueError, "gamma must be at least 0"),
+        ([5, 6, 7, 8], -1, ValueError, "gamma must be an integer of at least 0"),
         ([5, 6, 7, 8], 1.0, TypeError, "gamma must be an integer"),
         ([], 1, ValueError, "empty"),
         ([[5, 6], [7]], 1, ValueError, "one length"),
@@ -159,7 +159,7 @@ def test_misuse_is_named_and_changes_nothing(model, ids, gamma, error, message):
     tokens = wrapped.generate([5, 6, 7], 1)
     with pytest.raises(error, match=message):
         wrapped.generate(ids, gamma)
-    with pytest.raises(ValueError, match="end_pos must be at least 0, not -1"):
+    with pytest.raises(ValueError, match="end_pos must be an integer of at least 0, not -1"):
         wrapped.rollback(-1)
     assert wrapped.generate(tokens, 0) == tokens
     assert wrapped.past_probs.shape[1] == 3

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kvell import ModelError
 from kvell.speculative import KVCacheModel, speculative_sample
 from kvell.speculative.library import sample
-from kvell.speculative.library.history import History
+from kvell.speculative.library.history import ProbabilityLog
 
 
 class Chain:
@@ -114,7 +114,7 @@ def test_a_narrow_integer_type_is_widened():
 
 @given(st.none() | st.integers(1, 6), st.lists(st.tuples(st.integers(0, 9), st.integers(1, 9), st.booleans())))
 def test_history_against_a_list(keep, steps):
-    history, expected, end, held = History(keep), [], 0, []
+    history, expected, end, held = ProbabilityLog(keep), [], 0, []
     for number, (dropped, added, hold) in enumerate(steps):
         end, rows = max(0, end - dropped), [10 * number + row for row in range(added)]
         history.truncate(end)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvell.cache.keys import root_key
 from kvell.cache.prefix import PrefixCache
-from kvell.scheduler.budget import Limits
+from kvell.scheduler.budget import StepLimits
 from kvell.scheduler.core import Scheduler
 from kvell.scheduler.request import Request, Terms
 
@@ -22,7 +22,7 @@ class Runner:
         self.now, self.base, self.rate = 0.0, base, rate
         self.kv = np.zeros((pages, PAGE), np.uint32)
         self.cache = PrefixCache(pages, PAGE, self.kv.view(np.uint8), tiers, window=window)
-        self.scheduler = Scheduler(self.cache, Limits(max_running, step_tokens), clock=lambda: self.now)
+        self.scheduler = Scheduler(self.cache, StepLimits(max_running, step_tokens), clock=lambda: self.now)
         self.load_ended = threading.Event()
         self.cache.on_load = self.load_ended.set
         self.roots = {}

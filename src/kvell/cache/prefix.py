@@ -13,7 +13,7 @@ from kvell.cache.history import CacheMiss, History
 from kvell.cache.keys import Key, Label, Space
 from kvell.cache.loader import Load, Loader
 from kvell.cache.pool import PagePool
-from kvell.cache.tier import Bytes, PageMemory, Source, Tier
+from kvell.cache.tier import Bytes, PageMemory, Source, Tier, Watcher
 from kvell.cache.window import WindowedLoad, Windows
 from kvell.cache.write_behind import WriteBehind
 from kvell.program.layout import Window
@@ -44,6 +44,7 @@ class PrefixCache:
         one_off_seconds: float = ONE_OFF_SECONDS,
         peers: Source | None = None,
         window: Window | None = None,
+        watchers: Sequence[Watcher] = (),
     ) -> None:
         self.page_tokens = page_tokens
         self.pool = PagePool(pages, self._dropping)
@@ -52,6 +53,7 @@ class PrefixCache:
         self._one_off_age = int(one_off_seconds * 1e9)
         self._history = History(max(_LEAST_HISTORY, 4 * pages))
         self.writers = [WriteBehind(tier, memory) for tier in tiers] if memory is not None else []
+        self._watchers = [*self.writers, *watchers]
         sources: list[Source] = [*self.writers, *([peers] if peers else [])]
         self.window = window or Window()
         self._windows = Windows(self.window, self.pool) if self.window.tables else None
@@ -228,16 +230,16 @@ class PrefixCache:
             self.pool.release(chain.spare.pop())
 
     def _offer(self, offers: list[tuple[Label, Stamp, int]]) -> None:
-        for writer in self.writers if offers else ():
-            writer.offer(offers)
+        for watcher in self._watchers if offers else ():
+            watcher.offer(offers)
 
     def _dropping(self, key: Key) -> None:
         with self._reading:  # the key is gone by now, so only a reader that was under way can have the page
             pass
         if self._journal:
             self._journal.removed(key, self.name)
-        for writer in self.writers:
-            writer.rescue(key)
+        for watcher in self._watchers:
+            watcher.rescue(key)
 
     def _now(self) -> Stamp:
         self._last_stamp = max(self._clock(), self._last_stamp + _STAMP_GAP)

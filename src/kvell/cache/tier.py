@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -37,6 +37,16 @@ class Source(Protocol):
 
     def fetch(self, keys: Sequence[Key]) -> Iterator[Bytes]:
         """The pages of the leading keys, each valid until the next is taken. May raise `DamagedPageError`."""
+
+
+class Watcher(Protocol):
+    """Hears of the pool's full pages."""
+
+    def offer(self, offers: Iterable[tuple[Label, Stamp, int]], /) -> None:
+        """These pages of the pool are worth keeping."""
+
+    def rescue(self, key: Key, /) -> None:
+        """The pool is about to reuse this key's page."""
 
 
 class Tier(Source, Protocol):

@@ -25,7 +25,7 @@ STALL_SECONDS = 10  # `flush` and `forget` give up on a tier that is stuck for t
 
 
 @dataclass(slots=True)
-class Offer:
+class _Pending:
     label: Label
     stamp: Stamp
     page: int
@@ -40,7 +40,7 @@ class WriteBehind:
         self.written = self.skipped = 0  # pages
         self._journal: Journal | None = None
         self._changed = threading.Condition()  # guards the three fields below
-        self._queue: OrderedDict[Key, Offer] = OrderedDict()  # the first stays until it is written
+        self._queue: OrderedDict[Key, _Pending] = OrderedDict()  # the first stays until it is written
         self._rescued_bytes = 0
         self._closed = False
         self._writing = threading.Lock()  # held while the tier is changed
@@ -51,7 +51,7 @@ class WriteBehind:
         """Has the tier keep these pool pages, or raise their stamps if it has them."""
         with self._changed:
             for label, stamp, page in offers:
-                queued = self._queue.setdefault(label.key, Offer(label, stamp, page))
+                queued = self._queue.setdefault(label.key, _Pending(label, stamp, page))
                 queued.stamp = max(queued.stamp, stamp)
             self._changed.notify_all()
 
@@ -116,7 +116,7 @@ class WriteBehind:
             self._changed.notify_all()
         self._thread.join(1)  # seconds; the tier may hang
 
-    def _dequeue(self, offer: Offer) -> None:
+    def _dequeue(self, offer: _Pending) -> None:
         if self._queue.get(offer.label.key) is offer:
             del self._queue[offer.label.key]
             self._rescued_bytes -= 0 if offer.rescued is None else offer.rescued.nbytes
@@ -143,7 +143,7 @@ class WriteBehind:
                 if offer.stamp == stamp:  # else it was offered again meanwhile
                     self._dequeue(offer)
 
-    def _write(self, offer: Offer, stamp: Stamp) -> bool:
+    def _write(self, offer: _Pending, stamp: Stamp) -> bool:
         """Whether the tier has the page now."""
         if self.tier.touch(offer.label.key, stamp):
             return True

@@ -21,7 +21,7 @@ def bench(
     profile: Annotated[bool, typer.Option("--profile", help="Show where each workload's time goes.")] = False,
 ) -> None:
     """Measure prefill and decode speed, beside this machine's limits."""
-    from kvell.engine.bench import bench as results
+    from kvell.checks.bench import bench as results
     from kvell.engine.core import Engine
 
     # Pages are written as a server would write them, but random prompts must not push out the user's own.

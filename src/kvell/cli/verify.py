@@ -10,8 +10,8 @@ from kvell.engine.options import DEFAULT_MODEL, EngineOptions
 
 def verify(options: EngineOptions, model: Model = DEFAULT_MODEL) -> None:
     """Check that every path gives the same bits on this model and machine."""
+    from kvell.checks.verify import verify as verdicts
     from kvell.engine.devices import settle_device
-    from kvell.engine.verify import verify as verdicts
 
     options = settle_device(options)
     print(f"{model}, {options.device}, quant {options.quant}: each path against one request at a time", flush=True)

@@ -7,7 +7,7 @@ from kvell.engine.options import EngineOptions, format_size, parse_size
 from kvell.errors import OptionError
 from kvell.program.cost import Cost
 from kvell.program.layout import PageLayout
-from kvell.scheduler.budget import Limits
+from kvell.scheduler.budget import StepLimits
 from kvell.scheduler.cost import StepCost
 
 USUAL_SHARE, LARGEST_SHARE = 0.25, 0.8  # of free memory; the largest is for a GPU, or for one full context
@@ -16,9 +16,9 @@ _GPU_STEP_TOKENS = 2048
 _FLOAT_WEIGHT = 3  # attention is float arithmetic, which takes about this many times as long as int8
 
 
-def step_limits(options: EngineOptions) -> Limits:
+def step_limits(options: EngineOptions) -> StepLimits:
     usual = max(_GPU_STEP_TOKENS if on_gpu(options) else _CPU_STEP_TOKENS, 2 * options.max_num_seqs)
-    return Limits(options.max_num_seqs, options.max_num_batched_tokens or usual)
+    return StepLimits(options.max_num_seqs, options.max_num_batched_tokens or usual)
 
 
 def step_cost(cost: Cost, options: EngineOptions) -> StepCost:

@@ -7,10 +7,11 @@ import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from numbers import Integral, Real
-from typing import Any, Literal, NamedTuple
+from numbers import Integral
+from typing import Any
 
 from kvell.errors import RequestError
+from kvell.ranges import Range
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
@@ -18,14 +19,6 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024  # characters
 MAX_SALT_LENGTH = 1024  # characters
 MAX_CONSTRAINT_LENGTH = 1 << 20  # bytes, as JSON
-
-
-class Range(NamedTuple):
-    """The values of a numeric field. Both bounds are allowed, and `high` is infinite where there is none."""
-
-    kind: Literal["integer", "number"]  # as in JSON Schema
-    low: float
-    high: float = math.inf
 
 
 RANGES: Mapping[str, Range] = {
@@ -125,13 +118,9 @@ def _checked(name: str, value: Any) -> object:
 
 
 def _number(name: str, value: Any) -> float:
-    kind, low, high = RANGES[name]
-    whole = kind == "integer"
-    numeric = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
-    if not (numeric and low <= value <= high):
-        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise RequestError(f"{name} must be {'an' if whole else 'a'} {kind} {bounds}, not {value!r:.40}.", name)
-    return int(value) if whole else math.inf if value > sys.float_info.max else float(value)
+    if not (allowed := RANGES[name]).admits(value):
+        raise RequestError(f"{name} must be {allowed}, not {value!r:.40}.", name)
+    return int(value) if allowed.kind == "integer" else math.inf if value > sys.float_info.max else float(value)
 
 
 def _items(name: str, value: object) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ _LEAST_STRETCH = 1.5  # prompts may always make a step this much longer, so that
 
 
 @dataclass(frozen=True)
-class Limits:
+class StepLimits:
     running: int  # requests
     step_tokens: int
     prompts: float = math.inf  # that are read in one step
@@ -28,7 +28,7 @@ def planned_seconds(streams: Iterable[Span]) -> float:
 class Budget:
     """Streams come first. Prompts share the tokens that are left, and the time under the streams' pause targets."""
 
-    def __init__(self, limits: Limits, cost: StepCost, streams: list[Span]) -> None:
+    def __init__(self, limits: StepLimits, cost: StepCost, streams: list[Span]) -> None:
         self._limits, self._cost, self._streams = limits, cost, streams
         self._prompts: dict[Request, int] = {}
         self._tokens = limits.step_tokens - len(streams)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from kvell.cache import loader
 from kvell.cache.prefix import PrefixCache
 from kvell.cache.tier import TIER_NAMES
-from kvell.scheduler.budget import Budget, Limits
+from kvell.scheduler.budget import Budget, StepLimits
 from kvell.scheduler.cost import StepCost
 from kvell.scheduler.fairness import Shares, Turns
 from kvell.scheduler.request import Request, Reuse, Span
@@ -31,7 +31,7 @@ class Scheduler:
     def __init__(
         self,
         cache: PrefixCache,
-        limits: Limits,
+        limits: StepLimits,
         cost: StepCost | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from kvell.ranges import Range
 from kvell.transfer.status import invalid
 from kvell.transfer.types import IpInfo
 
@@ -28,8 +29,8 @@ def integer(name: str, given: Any, least: int = 0, most: int = MAX_INT64) -> int
         value = operator.index(given)
     except TypeError:
         raise invalid(f"{name} must be an integer, not {type(given).__name__}") from None
-    if not least <= value <= most:
-        raise invalid(f"{name} must be from {least} to {most}, not {value}")
+    if not (allowed := Range("integer", least, most)).admits(int(value)):
+        raise invalid(f"{name} must be {allowed}, not {value}")
     return value
 
 

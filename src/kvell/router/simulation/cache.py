@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import cast
 
 import numpy as np
 
@@ -13,8 +12,7 @@ from kvell.cache.eviction import EvictionQueue, Stamp
 from kvell.cache.keys import Key, Label
 from kvell.cache.loader import Load
 from kvell.cache.prefix import PrefixCache
-from kvell.cache.tier import Bytes
-from kvell.cache.write_behind import WriteBehind
+from kvell.cache.tier import Bytes, Watcher
 from kvell.router.events import Event, Removed, Stored
 from kvell.router.simulation.setup import Setup
 from kvell.router.simulation.trace import Arrival
@@ -81,7 +79,7 @@ class Outbox:
 
 
 class _PoolWatch:
-    """Stands where a tier's writer would, and so hears of each page that enters or leaves the pool."""
+    """Hears of each page that enters or leaves the pool."""
 
     def __init__(self, outbox: Outbox) -> None:
         self._outbox, self._keys = outbox, set[Key]()
@@ -133,11 +131,13 @@ class SimulatedCache(PrefixCache):
     def __init__(self, setup: Setup, block_tokens: int, clock: Callable[[], float]) -> None:
         page_bytes, epoch = block_tokens * setup.token_bytes, setup.one_off_seconds + 1  # stamps must stay above 0
         pages, age = setup.kv_cache // page_bytes, setup.one_off_seconds
-        super().__init__(pages, block_tokens, clock=lambda: int((epoch + clock()) * 1e9), one_off_seconds=age)
         self.outbox, self._seconds = Outbox(block_tokens), clock
         below = ("host", "CPU", setup.host_cache // page_bytes), ("disk", "STORAGE", setup.disk_cache // page_bytes)
         self._below = [_Tier(name, medium, size, self.outbox) for name, medium, size in below if size]
-        self.writers = cast(list[WriteBehind], [_PoolWatch(self.outbox), *self._below])
+        watchers: list[Watcher] = [_PoolWatch(self.outbox), *self._below]
+        super().__init__(
+            pages, block_tokens, clock=lambda: int((epoch + clock()) * 1e9), one_off_seconds=age, watchers=watchers
+        )
         self._page_seconds = {"host": page_bytes / setup.host_speed, "disk": page_bytes / setup.disk_speed}
         self._busy_until = {"host": 0.0, "disk": 0.0}
         self._under_way: dict[Load, float] = {}

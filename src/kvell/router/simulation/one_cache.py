@@ -5,7 +5,7 @@ from __future__ import annotations
 from kvell.cache.keys import root_key
 from kvell.cache.prefix import ONE_OFF_SECONDS, PrefixCache
 from kvell.router.simulation.trace import Trace
-from kvell.scheduler.budget import Limits
+from kvell.scheduler.budget import StepLimits
 from kvell.scheduler.core import Scheduler
 from kvell.scheduler.request import Request
 
@@ -18,7 +18,7 @@ def block_hit_rate(trace: Trace, capacity: int | None, one_off_seconds: float = 
     # A block is a page of one token. One more token follows, since a prompt's last is never taken from the cache; its
     # page is never published, so the pool has one to spare for it.
     cache = PrefixCache(capacity + 1, 1, clock=lambda: now, one_off_seconds=one_off_seconds)
-    scheduler, root = Scheduler(cache, Limits(1, capacity + 1), clock=lambda: now / 1e9), root_key("trace")
+    scheduler, root = Scheduler(cache, StepLimits(1, capacity + 1), clock=lambda: now / 1e9), root_key("trace")
     for arrival in trace.arrivals:
         now = int((arrival.seconds + one_off_seconds + 1) * 1e9)  # stamps must stay above 0
         prompt = [*arrival.blocks[:capacity], -1]

@@ -11,7 +11,7 @@ from typing import Protocol
 from kvell.router.simulation.cache import SimulatedCache, TraceRequest
 from kvell.router.simulation.setup import Setup
 from kvell.router.simulation.trace import Arrival
-from kvell.scheduler.budget import Limits
+from kvell.scheduler.budget import StepLimits
 from kvell.scheduler.core import Scheduler
 from kvell.scheduler.request import Request, Span, Terms
 
@@ -42,7 +42,7 @@ class Replica:
 
     def __init__(self, setup: Setup, block_tokens: int, clock: Callable[[], float], skip: bool = True) -> None:
         self.cache = SimulatedCache(setup, block_tokens, clock)
-        limits = Limits(setup.max_num_seqs, setup.step_tokens)
+        limits = StepLimits(setup.max_num_seqs, setup.step_tokens)
         self.scheduler = Scheduler(self.cache, limits, setup.step_cost(), clock)
         self.due = math.inf
         self._clock, self._skip, self._terms = clock, skip, Terms(pause_seconds=setup.pause_seconds)

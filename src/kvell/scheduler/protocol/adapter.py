@@ -14,7 +14,7 @@ from typing import Self
 from kvell.cache.keys import root_key
 from kvell.cache.prefix import PrefixCache
 from kvell.errors import EngineStoppedError, OptionError, RequestError
-from kvell.scheduler.budget import Limits
+from kvell.scheduler.budget import StepLimits
 from kvell.scheduler.core import Scheduler
 from kvell.scheduler.protocol import checks
 from kvell.scheduler.protocol.messages import BatchQueryTodo, InferenceContext, QueryAdd, QueryUpdate
@@ -51,7 +51,7 @@ class QueryScheduler:
         tiers = tiers_for(settings, pools.page_bytes)
         self._cache = PrefixCache(settings.total_kvcache_pages, settings.page_size, pools, tiers)
         self._cache.on_load = self._wake
-        limits = Limits(settings.max_batch_size, step_tokens=0, prompts=PREFILLS_AT_ONCE[settings.strategy_name])
+        limits = StepLimits(settings.max_batch_size, step_tokens=0, prompts=PREFILLS_AT_ONCE[settings.strategy_name])
         self._core = Scheduler(self._cache, limits, clock=clock)
         self._timer = StepTimer(self._core.cost)
         self._metrics = Metrics(self._cache, pools.page_bytes, clock)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import reprlib
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from kvell.errors import RequestError
+from kvell.ranges import Range
 
 LARGEST_TOKEN = 2**31 - 1
 
@@ -19,13 +19,13 @@ def invalid(name: str, value: object, wanted: str) -> RequestError:
 
 
 def whole(name: str, value: Any, least: int, most: float = math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-        raise invalid(name, value, f"an integer {_bounds(least, most)}")
+    if not (allowed := Range("integer", least, most)).admits(value):
+        raise invalid(name, value, str(allowed))
 
 
 def number(name: str, value: Any, least: float, most: float = math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most or value == math.inf:
-        raise invalid(name, value, f"a finite number {_bounds(least, most)}")
+    if not (allowed := Range("number", least, most)).admits(value) or value == math.inf:
+        raise invalid(name, value, f"finite, and {allowed}")
 
 
 def instance(name: str, value: object, kind: type) -> None:
@@ -46,7 +46,3 @@ def tokens(name: str, value: Any) -> list[int]:
         if type(token) is not int or not 0 <= token <= LARGEST_TOKEN:  # the full check is slow on a long prompt
             whole(f"{name}[{index}]", token, 0, LARGEST_TOKEN)
     return [int(token) for token in items]
-
-
-def _bounds(least: float, most: float) -> str:
-    return f"of at least {least}" if most == math.inf else f"from {least} to {most}"

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import sys
-from numbers import Integral, Real
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+from kvell.ranges import Range
 
 Ids = TypeVar("Ids")  # a list, NumPy array or torch tensor, [length] or [batch, length]
 Tokens: TypeAlias = NDArray[np.int64]  # [batch, length]
@@ -54,22 +55,18 @@ def ids_like(given: Any, tokens: Tokens) -> Any:
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:
-    value = _scalar(value)
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r:.40}.")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}.")
-    return int(value)
+    return int(_within(name, _scalar(value), Range("integer", least)))
 
 
 def real_number(name: str, value: Any, most: float = math.inf) -> float:
-    value = _scalar(value)
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {value!r:.40}.")
-    if not (0 <= float(value) <= most and math.isfinite(value)):
-        bounds = "finite and at least 0" if most == math.inf else f"from 0 to {most}"
-        raise ValueError(f"{name} must be {bounds}, not {value}.")
-    return float(value)
+    return float(_within(name, _scalar(value), Range("number", 0, most)))
+
+
+def _within(name: str, value: Any, allowed: Range) -> Any:
+    if not allowed.admits(value) or value == math.inf:
+        error = ValueError if allowed.is_of_kind(value) else TypeError
+        raise error(f"{name} must be {'finite, and ' * (allowed.kind == 'number')}{allowed}, not {value!r:.40}.")
+    return value
 
 
 def generator(seed: Seed) -> np.random.Generator:

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 from kvell.speculative.library.distribution import Floats
 
 
-class History:
+class ProbabilityLog:
     """The latest positions' probabilities, in a buffer that doubles, so that a row is moved twice on average."""
 
     def __init__(self, keep: int | None) -> None:

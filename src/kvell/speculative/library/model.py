@@ -19,8 +19,8 @@ from kvell.speculative.library.arguments import (
 )
 from kvell.speculative.library.distribution import Filter, Floats, draw
 from kvell.speculative.library.foreign import ForeignRunner
-from kvell.speculative.library.history import History
-from kvell.speculative.library.runner import KeyValues, Lender, PagedRunner, Runner
+from kvell.speculative.library.history import ProbabilityLog
+from kvell.speculative.library.runner import BackendOwner, KeyValues, PagedRunner, Runner
 
 _CHUNK = 128  # positions in one call of the model; bounds the logits in memory, and the wait of an engine's requests
 
@@ -29,7 +29,7 @@ class Sequences:
     """The state of a `KVCacheModel`, for callers that have checked their arguments."""
 
     def __init__(self, runner: Runner, sampling: Filter, keep: int | None, random: np.random.Generator) -> None:
-        self.runner, self.history, self.random, self._sampling = runner, History(keep), random, sampling
+        self.runner, self.history, self.random, self._sampling = runner, ProbabilityLog(keep), random, sampling
         self.cached: Tokens = np.empty((0, 0), np.int64)  # the tokens that have KV
 
     @property
@@ -99,7 +99,7 @@ class KVCacheModel:
             whole_number("top_k", top_k), real_number("top_p", top_p, 1), real_number("temperature", temperature)
         )
         keep = None if keep_probs is None else whole_number("keep_probs", keep_probs, 1)
-        runner = PagedRunner(model) if isinstance(model, Lender) else ForeignRunner(model)
+        runner = PagedRunner(model) if isinstance(model, BackendOwner) else ForeignRunner(model)
         self._state = Sequences(runner, sampling, keep, generator(seed))
 
     @property

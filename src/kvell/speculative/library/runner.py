@@ -37,7 +37,7 @@ class Runner(Protocol):
 
 
 @runtime_checkable
-class Lender(Protocol):
+class BackendOwner(Protocol):
     """An `LLM`, which this layer may not import."""
 
     @property
@@ -49,7 +49,7 @@ class Lender(Protocol):
 class PagedRunner:
     """Runs an `LLM`'s weights over a private pool. It borrows the back end call by call, so `close` can free that."""
 
-    def __init__(self, llm: Lender) -> None:
+    def __init__(self, llm: BackendOwner) -> None:
         backend = llm._lend_backend()
         self.vocab_size: int | None = backend.vocab_size
         self.context: int | None = llm.max_model_len

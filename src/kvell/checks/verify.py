@@ -7,7 +7,7 @@ import random
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import cycle, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -77,8 +77,13 @@ def verify(model: str, options: EngineOptions) -> Iterator[Verdict]:
             yield trial.compare("damaged pages on disk", results, any(miss.reason == "damaged" for miss in misses))
 
     small_pool = {"kv_cache": one_context, "max_model_len": CONTEXT, "max_num_batched_tokens": _STEP_TOKENS}
-    with start(**small_pool, host_cache=_AMPLE, max_num_seqs=len(PROMPT_LENGTHS)) as engine:
-        yield trial.compare("preemption and eviction", trial.run(engine, "small"), engine.stats.preemptions > 0)
+    with start(**small_pool, host_cache=_AMPLE, max_num_seqs=64) as engine:
+        results = []
+        for copies in (1, 4, 16):  # a pool that fits a model's windows for one context takes more to overfill
+            results += trial.run(engine, "small", copies)
+            if engine.stats.preemptions:
+                break
+        yield trial.compare("preemption and eviction", results, engine.stats.preemptions > 0)
         engine.flush_cache()
         yield trial.hit("cache hit: host memory, after eviction", engine, "small", "host")
 
@@ -114,9 +119,10 @@ class _Trial:
     def run_alone(self, engine: Engine, salt: str) -> list[Completion]:
         return [_finish(self._submit(engine, i, salt)) for i in range(len(self._prompts))]
 
-    def run(self, engine: Engine, salt: str) -> list[Completion]:
-        streams = [self._submit(engine, i, salt) for i in range(len(self._prompts))]
-        return [_finish(stream) for stream in streams]
+    def run(self, engine: Engine, salt: str, copies: int = 1) -> list[Completion]:
+        salts = [salt + "'" * copy for copy in range(copies)]
+        streams = [[self._submit(engine, i, each) for each in salts] for i in range(len(self._prompts))]
+        return [_finish(stream) for batch in zip(*streams, strict=True) for stream in batch]
 
     def compare(self, path: str, completions: list[Completion], exercised: bool = True) -> Verdict:
         return self._judge(path, [completion.logprobs for completion in completions], exercised)
@@ -132,7 +138,7 @@ class _Trial:
         return self._judge("output scored as a prompt", scores, True)
 
     def _judge(self, path: str, results: list[list[TokenLogprob]], exercised: bool) -> Verdict:
-        requests = [list(zip(*both, strict=True)) for both in zip(results, self._wanted, strict=True)]
+        requests = [list(zip(*both, strict=True)) for both in zip(results, cycle(self._wanted))]
         pairs = [pair for request in requests for pair in request]
         agreed = [pair for request in requests for pair in takewhile(_same_token, request)]
         gap = max((abs(got.logprob - wanted.logprob) for got, wanted in agreed), default=0.0)
