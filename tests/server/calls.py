@@ -5,6 +5,9 @@ import socket
 import time
 from urllib.parse import urlsplit
 
+from kvell.engine.ahead import QUIET_SECONDS
+
+AHEAD = "kvell:cache_read_ahead_tokens_total"
 CONTEXT = 2048
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 STORY = [{"role": "user", "content": "Write a long story."}]
@@ -55,6 +58,17 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
+
+
+def computed(answer):
+    return answer["usage"]["prompt_tokens"] - answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def settle(server):
+    """Returns once the server has stopped reading ahead."""
+    seen = None
+    while seen != (seen := server.metric(AHEAD)):
+        time.sleep(4 * QUIET_SECONDS)
 
 
 def anthropic_client(server):

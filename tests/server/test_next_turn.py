@@ -1,18 +1,15 @@
 """A random model's answers tokenise otherwise when they come back as text, nearly always."""
 
 import json
-import time
 
 import pytest
 from tokenizers import Tokenizer
 
-from kvell.engine.ahead import QUIET_SECONDS
-from tests.server.calls import post
+from tests.server.calls import AHEAD, computed, post, settle
 from tests.support.models import write_tiny_model
 from tests.support.processes import eventually
 from tests.support.server import Server
 
-AHEAD = "kvell:cache_read_ahead_tokens_total"
 MOST_COMPUTED = 64  # the last page of the answer, and the new message
 ASKED = [{"role": "user", "content": "Tell me all that you know about the sea."}]
 LETTERS = {"guided_regex": "[a-z]{300}", "seed": 1}
@@ -46,17 +43,6 @@ def thinker(tmp_path_factory):
 
 def chat(server, messages, **fields):
     return server.http.post("/v1/chat/completions", json={"messages": messages, **fields}).raise_for_status().json()
-
-
-def computed(answer):
-    return answer["usage"]["prompt_tokens"] - answer["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-
-def settle(server):
-    """Returns once the server has stopped reading ahead."""
-    seen = None
-    while seen != (seen := server.metric(AHEAD)):
-        time.sleep(4 * QUIET_SECONDS)
 
 
 def post_and_read_ahead(server, route, **fields):

@@ -10,9 +10,9 @@ from kvell.sampling.matcher import Matchers
 END = 0
 
 
-def byte_tokenizer():
+def byte_tokenizer(end="<|end|>"):
     """A token for each byte, after END."""
-    pieces = ["<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    pieces = [end, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.add_special_tokens(pieces[:1])

@@ -4,7 +4,9 @@ from dataclasses import replace
 import pytest
 
 from kvell.text.calls import GLM, GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, MISTRAL_THINK, RESPONSE
-from kvell.text.reply import Expected, ReplyParser, merge
+from kvell.text.reply import Expected, ReplyParser
+from tests.support.templates import FRAMED
+from tests.text.replies import cut_at_random, parse
 
 FORMATS = [HERMES, LLAMA, GRANITE, MISTRAL, MISTRAL_ARGS, GLM]
 ARGUMENTS = r'{"a": "} \" </tool_call> \\", "b": [{"c": "鬱"}]}'
@@ -15,13 +17,6 @@ BARE = '{"name": "f", "arguments": {}}'
 
 def expecting(form, **fields):
     return Expected(calls=form, names=frozenset({"f", "g"}), **fields)
-
-
-def parse(expected, pieces, cut_short=False):
-    parser = ReplyParser(expected)
-    parts = [part for piece in pieces[:-1] for part in parser.push(piece)]
-    parts += parser.push(pieces[-1], last=True, cut_short=cut_short)
-    return merge(parts), parser.calls, parser.call_is_open
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -65,7 +60,7 @@ def test_calls_as_models_vary_them(form, text, parts):
     assert parse(expecting(form), [text])[0] == parts
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", FORMATS + FRAMED)
 @pytest.mark.parametrize(
     "text",
     [
@@ -120,7 +115,7 @@ def test_only_the_space_that_the_template_writes_again_is_dropped(form, text, an
     assert parse(expecting(form, gap="\n"), list(text))[0] == [("text", answer)]
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", FORMATS + FRAMED)
 def test_odd_names_are_read_back(form):
     names = ["two", "two words", 'two words, "100%" \\']
     text = form.write([{"name": name, "arguments": {}} for name in names])
@@ -139,13 +134,23 @@ def test_text_and_arguments_are_not_held_back():
     assert parser.push('<tool_call>{"name": "f", "arguments": {"a": "x') == [("call", "f"), ("arguments", '{"a": "x')]
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", FORMATS + FRAMED)
 def test_cuts_make_no_difference(form):
     rng = random.Random(form.start)
-    whole = form.write([{"name": "f", "arguments": ARGUMENTS}])
+    arguments = {"s": "a <b>\n", "n": None, "o": {"x": [1, "y"]}} if form.notation else ARGUMENTS
+    whole = form.write([{"name": "f", "arguments": arguments}])
+    schema = {"properties": {"s": {"type": "string"}, "n": {"type": ["string", "null"]}}}
     words = [whole, form.start, form.head % "g", form.end, *form.markers, "<think>", "</think>", '"name"', "null"]
     words += ["```json", "```", "<tools>", "</tools>", *RESPONSE, BARE, "g h"]
     words += ['"arguments": ', '"function": ', *'{}[]",:;\\ \nf<']
+    if form.framed:
+        words += [
+            form.start + form.head % "f",
+            form.tail,
+            *form.weak_openers,
+            *(whole[:end] for end in range(40, 99, 9)),
+        ]
+        words += [whole[start:] for start in range(20, 99, 9)]
     for _ in range(600):
         text = "".join(word[: rng.choice([999, 999, rng.randrange(40)])] for word in rng.choices(words, k=12))
         expected = replace(
@@ -154,9 +159,9 @@ def test_cuts_make_no_difference(form):
             wrapper=rng.choice([None, RESPONSE]),
             gap=rng.choice(["", "\n"]),
             names=frozenset({"f", "g", "g h"}),
+            schemas={"f": schema},
         )
-        cuts, cut_short = sorted(rng.choices(range(len(text) + 1), k=rng.randrange(40))), rng.random() < 0.5
-        pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+        pieces, cut_short = cut_at_random(rng, text), rng.random() < 0.5
         result = parse(expected, [text], cut_short)
         assert parse(expected, pieces, cut_short) == parse(expected, [text, ""], cut_short) == result, text
         kinds = [None, *(kind for kind, _ in result[0])]

@@ -36,6 +36,7 @@ from kvell.scheduler.core import Scheduler
 from kvell.scheduler.request import Terms
 from kvell.speculative.speculator import Speculator
 from kvell.text import ChatTemplate, TextStream, Tokenizer
+from kvell.text.ends import end_tokens
 from kvell.text.stream import Reasoning
 
 logger = logging.getLogger("kvell")
@@ -65,7 +66,7 @@ class Engine:
         self._model = model = load_model(find_model(name), options.max_model_len)
         self.vocab_size = model.program.vocab_size
         self.tokenizer, self.chat_template = Tokenizer(model.folder, self.vocab_size), ChatTemplate(model.folder)
-        self._eos_tokens = model.eos_token_ids | ({eos} if (eos := self.tokenizer.eos_token_id) is not None else set())
+        self._eos_tokens = end_tokens(model.eos_token_ids, self.tokenizer, self.chat_template)
         self._grammars = Grammars(self.tokenizer.to_json, self.vocab_size, self._eos_tokens)
         context = context_wanted(options, model.context_length)
         draft_model, limits = find_draft_model(options, name, self.tokenizer), step_limits(options)

@@ -155,6 +155,8 @@ class Answer(Response):
 def _reasoning(generation: Generation) -> Reasoning | None:
     if generation.turn is None or (expected := generation.turn.expected).thinking == "never":
         return None
+    if form := expected.channels:
+        return Reasoning(form.channel + form.thought, form.end, begun=False, header_end=form.body)
     return Reasoning(expected.reasoning.opener, expected.reasoning.closer, begun=expected.thinking == "begun")
 
 

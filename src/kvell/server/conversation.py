@@ -42,7 +42,7 @@ class Chat:
     def render(self, engine: Engine) -> str:
         """`tool_choice` leaves the prompt as it is, and so keeps its cache, wherever a grammar can enforce it."""
         dialect, box = _dialect(engine), self.tools
-        shown = box.allowed if box.narrowed and not (box.forced or dialect.calls.start) else box.offered
+        shown = box.allowed if box.narrowed and not (box.forced or dialect.calls.marked) else box.offered
         tools = [{"type": "function", "function": tool.function} for tool in shown.values()]
         return dialect.render(self.messages, tools=tools, **self.options)
 
@@ -94,7 +94,7 @@ def count_tokens(engine: Engine, body: ChatBody) -> int:
 
 def _dialect(engine: Engine) -> Dialect:
     if engine not in _dialects:  # learnt on first use, to keep Jinja out of start-up
-        _dialects[engine] = Dialect(engine.chat_template)
+        _dialects[engine] = Dialect(engine.chat_template, engine.tokenizer.added_ids)
     return _dialects[engine]
 
 
@@ -108,14 +108,16 @@ def _encode(engine: Engine, text: str) -> list[int]:
 def _expected(dialect: Dialect, chat: Chat, prompt: str, *, answered: bool, parallel: bool) -> Expected:
     box, thinking = chat.tools, dialect.thinking(prompt)
     # A call without a marker would have escaped a strict tool's grammar, as free text.
-    escapes = box.binding and dialect.calls.start and not (answered or box.forced)
+    escapes = box.binding and dialect.calls.marked and not (answered or box.forced)
     continued = chat.options["continue_final_message"]
     return Expected(
         thinking="never" if thinking == "maybe" and continued else thinking,
         reasoning=dialect.reasoning,
         wrapper=None if answered else dialect.wrapper,
         gap=dialect.gap if chat.options["add_generation_prompt"] and not continued and thinking != "begun" else "",
+        channels=dialect.channels,
         calls=dialect.calls if box.allowed else None,
+        schemas={name: tool.function["parameters"] for name, tool in box.allowed.items()},
         names=frozenset(() if escapes else box.allowed),
         forced=box.forced,
         parallel=parallel and not box.single,

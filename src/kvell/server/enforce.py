@@ -30,7 +30,7 @@ def constrained_reply(
 ) -> SamplingParams:
     """`params` for a chat's reply, in which reasoning or calls may stand before the answer or in its place."""
     # Without a marker that opens the calls, a grammar could not tell them from free text.
-    guided = expected.calls and expected.calls.start and (box.narrowed or box.binding)
+    guided = expected.calls and expected.calls.marked and (box.narrowed or box.binding)
     embedded = answer and (expected.calls or expected.gap or expected.thinking != "never")
     if not (box.forced or guided or embedded):
         return constrained(engine, params, answer)

@@ -6,15 +6,19 @@ import json
 import re
 from collections.abc import Mapping
 from enum import IntEnum
+from functools import partial
 
 from kvell.sampling.grammar import JSON_LAYOUT
 from kvell.server.constraints import Constraint
 from kvell.server.input_rules import input_rules
 from kvell.server.json_rules import JsonRules, quoted
 from kvell.server.json_schema import Rigour, repaired
+from kvell.server.notation_rules import NotationRules
+from kvell.server.terminals import Spelling, without
 from kvell.server.tools import Tool, Toolbox
 from kvell.server.wire import Json
 from kvell.text.calls import CallFormat
+from kvell.text.channels import Channels
 from kvell.text.reply import Expected
 
 _BREAK = r"/\n{1,2}/?"
@@ -33,7 +37,15 @@ def reply_grammar(
     expected: Expected, box: Toolbox, answer: Constraint | None, tokens: Mapping[str, int], detail: Detail = Detail.ALL
 ) -> str:
     """`tokens` are the tokenizer's added ones, which a grammar has to name by id. Raises `RequestError`."""
-    rules = _Rules(tokens, box, detail)
+    rules = _Rules(tokens, box, detail, expected.calls)
+    if expected.channels:
+        start = _messages(rules, expected, expected.channels, box, answer)
+    else:
+        start = _one_message(rules, expected, box, answer)
+    return "\n".join([f"start: {start}", r"TEXT: /(?s:.+)/", *rules.lines])
+
+
+def _one_message(rules: _Rules, expected: Expected, box: Toolbox, answer: Constraint | None) -> str:
     form, endings = expected.calls, []
     if form and (box.forced or answer or not form.start):
         starts = " | ".join(rules.literal(start, form.markers) for start in (form.start, *form.other_starts) if start)
@@ -51,16 +63,40 @@ def reply_grammar(
     if expected.thinking != "never":
         thought = rules.text_until((closer,), "reasoning") + f" {_BREAK}"
     if expected.thinking == "maybe":
-        thought = f"({rules.literal(opener, (opener,))} {thought})?"
-    start = f"start: {'' if named else gap} {thought} ({' | '.join(endings)})"
-    return "\n".join([start, r"TEXT: /(?s:.+)/", *rules.lines])
+        thought = f"({rules.literal(opener, expected.reasoning.markers)} {thought})?"
+    return f"{'' if named else gap} {thought} ({' | '.join(endings)})"
+
+
+def _messages(rules: _Rules, expected: Expected, form: Channels, box: Toolbox, answer: Constraint | None) -> str:
+    """Perhaps a thought, then the answer or a call. Text may stand before a call that is not forced."""
+
+    def literal(text: str) -> str:
+        return rules.literal(text, form.markers)
+
+    rules.add("BODY", without((form.end, form.start, form.channel)))  # each of which would end it for the parser
+    body = rules.add("body", rules.spelling(form.markers).closed("BODY", form.end, partial(rules.add, "ENDED_BODY")))
+    message = f"{body} {literal(form.start + form.role)}"
+    calls = [rules.calls(expected.calls, parallel=False)] if expected.calls else []
+    answers = [] if box.forced else [rules.answer(answer) if answer else "BODY"]
+    if expected.thinking == "never":  # the prompt has opened the answer
+        lead = literal(form.restart) if box.forced or answer else message
+        return " | ".join([*answers, *(f"{lead} {call}" for call in calls)])
+    aside = "" if box.forced or answer else f"({literal(form.header(form.aside))} {message})?"
+    endings = [f"{aside} {call}" for call in calls]
+    endings += [f"{aside} {literal(form.header(form.answer))} {text}" for text in answers]
+    return f"({literal(form.header(form.thought))} {message})? ({' | '.join(endings)})"
 
 
 class _Rules:
-    def __init__(self, tokens: Mapping[str, int], box: Toolbox, detail: Detail) -> None:
+    def __init__(self, tokens: Mapping[str, int], box: Toolbox, detail: Detail, form: CallFormat | None) -> None:
         self._tokens, self._box, self._detail = tokens, box, detail
         self._json = JsonRules()
+        if form and form.notation:
+            self._json = NotationRules(form.notation, self.spelling(form.markers))
         self.lines = self._json.lines
+
+    def spelling(self, markers: tuple[str, ...]) -> Spelling:
+        return Spelling({marker: self._tokens[marker] for marker in markers if marker in self._tokens}, markers)
 
     def add(self, name: str, expression: str) -> str:
         self.lines.append(f"{name}: {expression}")
@@ -71,11 +107,7 @@ class _Rules:
         return self.add("CHOICE" if answer.kind == "choice" else "answer", _expression(answer))
 
     def literal(self, text: str, markers: tuple[str, ...]) -> str:
-        pieces = filter(None, re.split(f"({'|'.join(map(re.escape, markers))})", text))
-        return " ".join(
-            f"<[{self._tokens[piece]}]>" if piece in markers and piece in self._tokens else quoted(piece)
-            for piece in pieces
-        )
+        return self.spelling(markers).literal(text)
 
     def text_until(self, markers: tuple[str, ...], name: str) -> str:
         """A marker counts as a token or spelled out, because the parser sees only the text."""
@@ -91,12 +123,13 @@ class _Rules:
             before, _, after = written.partition("%s")
             return f"({literal(before)} /[A-Za-z0-9]{{9}}/ {literal(after)})?" if written else ""
 
-        options, after_name = [], form.head.partition("%s")[2]
+        options, index = [], '":" /[0-9]{1,6}/' if form.numbered else optional_id(form.id_after_name)
         for number, (name, tool) in enumerate(self._box.allowed.items()):
-            head = f"{literal(form.opening(name).removesuffix(after_name))} {optional_id(form.id_after_name)}"
-            options.append(f"{head} {literal(after_name)} {self._arguments(tool, number)}")
+            sides = (head.split("%s") for head in (form.head, *form.other_heads))
+            heads = (f"{literal(before + form.spelled(name))} {index} {literal(after)}" for before, after in sides)
+            options.append(f"({' | '.join(heads)}) {self._arguments(tool, number)}")
         self.add("call", f"({' | '.join(options)}) {optional_id(form.id_after_arguments)} {literal(form.tail)}")
-        if not (form.between and parallel):
+        if form.between is None or not parallel:
             return f"call {literal(form.end)}"
         # A model that wants a new paragraph must be able to end there, or its newline commits it to another call.
         return f"call ({literal(form.between)} call)* {literal(form.end)} {_BREAK}"
@@ -104,9 +137,10 @@ class _Rules:
     def _arguments(self, tool: Tool, number: int) -> str:
         demanded = self._box.forced and len(self._box.allowed) == 1
         if tool.input_grammar and (demanded or self._detail < Detail.KEYS):
-            start, lines = input_rules(*tool.input_grammar, f"input_{number}", tool.where)
+            raw = self._json if isinstance(self._json, NotationRules) else None
+            start, lines = input_rules(*tool.input_grammar, f"input_{number}", tool.where, raw=bool(raw))
             self.lines += lines
-            return f"""{quoted('{"input": "')} {start} {quoted('"}')}"""
+            return raw.only("input", start) if raw else f"""{quoted('{"input": "')} {start} {quoted('"}')}"""
         schema = arguments_schema(tool, self._detail)
         any_order = not tool.strict or self._detail is Detail.ALL
         return self._json.add(schema, tool.where, lenient=not tool.strict, any_order=any_order)

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from kvell.effort import checkpoint
 from kvell.errors import RequestError
@@ -30,6 +31,18 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+class Punctuation(NamedTuple):
+    """How an object is written, in Lark. The defaults are JSON's."""
+
+    opener: str = '"{"'
+    closer: str = '"}"'
+    comma: str = '", "'
+    before_key: str = ""
+    key: Callable[[str], str] = lambda key: quoted(f"{quoted(key)}: ")  # a terminal, as is the next
+    any_key: str = r'/"([^"\\\x00-\x1f]|\\["\\nt])*": /'
+    after_key: str = ""
+
+
 class JsonRules:
     """Several schemas can share one, and with it the rules for their plain values."""
 
@@ -47,18 +60,24 @@ class JsonRules:
         """The name of the rule for `schema`. Raises `RequestError`."""
         self._definitions, self._names, self._field, self._lenient = schema.get("$defs", {}), {}, field, lenient
         root = {keyword: value for keyword, value in schema.items() if keyword not in ("$defs", "x-guidance")}
-        start = self._value(root) if any_order else self._leaf(root)
+        start = self._root(root, any_order)
         while self._waiting:
             name, node = self._waiting.pop()
             self.lines.append(f"{name}: {' | '.join(self._options(name, node))}")
         return start
 
-    def _value(self, node: Any) -> str:
+    def _root(self, node: Json, any_order: bool) -> str:
+        return self._value(node) if any_order else self._leaf(node)
+
+    def _resolved(self, node: Any) -> Any:
         checkpoint()
         if isinstance(node, dict) and "$ref" in node and node.keys() <= {"$ref", "type"}:
             target = self._definitions[node["$ref"].removeprefix(DEFINITION)]
-            node = target if node.get("type") in (None, target.get("type")) else node
-        if id(node) not in self._names:
+            return target if node.get("type") in (None, target.get("type")) else node
+        return node
+
+    def _value(self, node: Any) -> str:
+        if id(node := self._resolved(node)) not in self._names:
             if _has_rules(node):
                 self._count += 1
                 self._names[id(node)] = f"value_{self._count}"
@@ -89,49 +108,58 @@ class JsonRules:
         options = []
         for kind in types if isinstance(types, list) else [types]:
             if kind == "object":
-                options += self._object(name, node)
+                options += self._object(name, node, self._value, Punctuation())
             else:
-                options += self._array(node) if kind == "array" else [self._leaf({"type": kind})]
+                options += (
+                    self._array(node, self._value, Punctuation().comma)
+                    if kind == "array"
+                    else [self._leaf({"type": kind})]
+                )
         return options
 
-    def _array(self, node: Json) -> list[str]:
+    def _array(self, node: Json, rule_of: Callable[[Any], str], comma: str) -> list[str]:
         least, most, items = node.get("minItems", 0), node.get("maxItems"), node.get("items", True)
         options = [] if least else ['"[" "]"']
         if most == 0 or not _possible(items):
             return options or [self._leaf(False)]
-        item, count = self._value(items), f"{max(least - 1, 0)},{'' if most is None else most - 1}"
-        return [*options, f'"[" {item} "]"' if most == 1 else f'"[" {item} (", " {item}){{{count}}} "]"']
+        item, count = rule_of(items), f"{max(least - 1, 0)},{'' if most is None else most - 1}"
+        return [*options, f'"[" {item} "]"' if most == 1 else f'"[" {item} ({comma} {item}){{{count}}} "]"']
 
-    def _object(self, name: str, node: Json) -> list[str]:
+    def _object(self, name: str, node: Json, rule_of: Callable[[Any], str], marks: Punctuation) -> list[str]:
         """An object that lists keys takes no others, unless it says so."""
         listed, required = node.get("properties", {}), dict.fromkeys(node.get("required", ()))
         others = node.get("additionalProperties", not listed)
         keys = [*required, *(key for key, value in listed.items() if key not in required and _possible(value))]
-        values = {key: self._value(listed.get(key, others)) for key in keys}
+        values = {key: rule_of(listed.get(key, others)) for key in keys}
         unchecked = defaultdict(list)  # keys that have no bit, and so may come twice
         for key in keys[_BITS:]:
-            unchecked[values[key]].append(_key(key))
+            unchecked[values[key]].append(marks.key(key))
         if _possible(others):
-            known = f" & ~({' | '.join(map(_key, {**listed, **required}))})" if listed or required else ""
-            unchecked[self._value(others)].append(rf'(/"([^"\\\x00-\x1f]|\\["\\nt])*": /{known})')
+            known = f" & ~({' | '.join(map(marks.key, {**listed, **required}))})" if listed or required else ""
+            unchecked[rule_of(others)].append(f"({marks.any_key}{known})")
 
+        def member(key: str, value: str) -> str:
+            return " ".join(filter(None, (marks.before_key, key, marks.after_key, value)))
+
+        opener, closer, comma = marks.opener, marks.closer, marks.comma
         keys, more, rest = keys[:_BITS], "", f"{name}_rest"
-        openings = [] if required else ['"{" "}"']
+        openings = [] if required else [f"{opener} {closer}"]
         if unchecked:
             terminals = {value: f"{name.upper()}_KEY_{number}" for number, value in enumerate(unchecked)}
             self.lines += [f"{terminals[value]}: {' | '.join(texts)}" for value, texts in unchecked.items()]
-            self.lines.append(f"{name}_other: {' | '.join(f'{key} {value}' for value, key in terminals.items())}")
-            self.lines.append(f'{name}_more: (", " {name}_other)*')
+            self.lines.append(f"{name}_other: {' | '.join(member(key, value) for value, key in terminals.items())}")
+            self.lines.append(f"{name}_more: ({comma} {name}_other)*")
             more = f"{name}_more "
-            openings.append(f'"{{" {name}_other {rest}::0' if keys else f'"{{" {name}_other {more}"}}"')
+            openings.append(f"{opener} {name}_other {rest}::0" if keys else f"{opener} {name}_other {more}{closer}")
         if keys:
             members = (
-                f"{_key(key)} {values[key]} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, key in enumerate(keys)
+                f"{member(marks.key(key), values[key])} {rest}::set_bit({bit}) %if bit_clear({bit})"
+                for bit, key in enumerate(keys)
             )
             complete = f" %if is_ones([0:{len(required)}])" if required else ""
-            go_on = f'{more}", " {name}_member::_ %if not(is_ones([0:{len(keys)}]))'
-            self.lines += [f"{name}_member::_: {' | '.join(members)}", f'{rest}::_: {more}"}}"{complete} | {go_on}']
-            openings.append(f'"{{" {name}_member::0')
+            go_on = f"{more}{comma} {name}_member::_ %if not(is_ones([0:{len(keys)}]))"
+            self.lines += [f"{name}_member::_: {' | '.join(members)}", f"{rest}::_: {more}{closer}{complete} | {go_on}"]
+            openings.append(f"{opener} {name}_member::0")
         return openings
 
 
@@ -156,7 +184,3 @@ def _nests(node: Any) -> bool:
 
 def _possible(node: Any) -> bool:
     return node not in (False, NOTHING)
-
-
-def _key(key: str) -> str:
-    return quoted(f"{quoted(key)}: ")

@@ -15,6 +15,7 @@ from urllib.parse import unquote
 from kvell.effort import checkpoint
 from kvell.errors import RequestError
 from kvell.server.wire import Json
+from kvell.text.value_types import PYTHON_TYPES
 
 DEFINITION = "#/$defs/"
 NOTHING: Json = {"enum": []}
@@ -32,8 +33,6 @@ _NOT_ENFORCED |= dict.fromkeys(("dependencies", "dependentRequired", "dependentS
 _NOT_ENFORCED |= {"unevaluatedProperties": "", "unevaluatedItems": "", "then": "if", "else": "if"}
 
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
-_PYTHON_TYPES = {"bool": "boolean", "int": "integer", "float": "number", "str": "string", "list": "array"}
-_PYTHON_TYPES |= {"dict": "object"}
 _FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _PATTERN_PIECE = re.compile(r"\\.|\(\?<?[=!]", re.DOTALL)
 _NOT_REGULAR = re.compile(r"\(.*|\\[1-9bBk]")  # of those pieces: look-arounds, back-references and word boundaries
@@ -159,7 +158,7 @@ class _Repair:
                 self._malformed(f"refers to {reference!r:.80}, which it does not define")
         if "type" in node:
             listed = node["type"] if isinstance(node["type"], list) else [node["type"]]
-            types = [_PYTHON_TYPES.get(name, name) for name in (str(name).lower() for name in listed)]
+            types = [PYTHON_TYPES.get(name, name) for name in (str(name).lower() for name in listed)]
             types += ["null"] * (node.get("nullable") is True)
             if types and all(name in _TYPES for name in types):
                 node["type"] = types[0] if len(types) == 1 else list(dict.fromkeys(types))

@@ -6,14 +6,14 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from kvell.errors import RequestError
 from kvell.text import history
-from kvell.text.calls import GLM, HERMES, MISTRAL_THINK, RESPONSE, THINK, format_of
+from kvell.text.calls import GEMMA_THINK, GLM, HERMES, MISTRAL_THINK, RESPONSE, THINK, format_of
 from kvell.text.messages import Message, normalise
 from kvell.text.reply import Thinking
 from kvell.text.template import ChatTemplate
@@ -27,16 +27,19 @@ _TOOLS_PROMPT = """You can call these tools:
 %s
 </tools>
 
-To call a tool, answer in this form, once for each call:
-<tool_call>
-{"name": "the tool's name", "arguments": {"an argument's name": "its value"}}
-</tool_call>
-Its result will come in <tool_response> tags. If no tool is needed, answer in plain text."""
+%s If no tool is needed, answer in plain text."""
+_EXAMPLE = {"name": "the tool's name", "arguments": {"an argument's name": "its value"}}
+_IN_OUR_FORM = (
+    "To call a tool, answer in this form, once for each call:\n%s\nIts result will come in <tool_response> tags."
+)
+_IN_ITS_FORM = "To call tools, answer in this form, here with two calls:\n%s\nTheir results will follow."
+_EFFORTS = {"none": 0, "minimal": 0, "xhigh": -1, "max": -1}  # beyond a model's own, and the nearest of those
 
 _REPAIR_SECONDS = 10  # of processor time, after which a failure is final
 _PROBE = "kvell_probe"
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _USER = {"role": "user", "content": "Hello"}
+_ANSWER = {"role": "assistant", "content": "Hi"}
 _PLACE = f"kvell{secrets.token_hex(8)}x"  # no client can write it, and no prompt keeps it
 
 
@@ -46,29 +49,46 @@ class Dialect:
     Only a `RequestError` is the template's own answer. Any other error passes, so that nothing is learnt from it.
     """
 
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: ChatTemplate, added_tokens: Container[str] | None = None) -> None:
+        """`added_tokens` are the tokenizer's, if it is at hand."""
         self._template = template
         source = template.source(for_tools=True)
         tools, other_tools = _tools(_PROBE), _tools("other")
         system = {"role": "system", "content": _PROBE}
         found = format_of(source)
         self._shows_tools = self._shows([_USER], tools)
-        self.native = found is not None and (self._shows_tools or found is GLM)  # the template has a form for calls
+        if found and found.explained and added_tokens is not None and found.start not in added_tokens:
+            found = None  # R1's distillations have DeepSeek's template, and never saw its markers
+        # The template has a form for calls.
+        self.native = found is not None and (self._shows_tools or found.explained or found is GLM)
         self.calls = found if found and self.native else HERMES
-        self._shows_calls = self.native and self._shows([_USER, *_round([_PROBE])], other_tools)
-        self._shows_two_calls = self._shows([_USER, *_round(["other", _PROBE])], other_tools)
-        self._shows_text_with_calls = self._shows([_USER, *_round(["other"], text=_PROBE)], other_tools)
-        self._shows_results = self.native and self._shows([_USER, *_round(["other"], result=_PROBE)], other_tools)
+        self.channels = found.channels if found else None
+        self._as_text = HERMES if self.channels else self.calls  # a header cannot stand within a message
+        self._shows_calls = self.native and self._shows(self._with_ids([_USER, *_round([_PROBE])]), other_tools)
+        self._shows_two_calls = self._shows(self._with_ids([_USER, *_round(["other", _PROBE])]), other_tools)
+        self._shows_text_with_calls = self._keeps_text_before_calls(other_tools)
+        one_round = _round(["other"], result=_PROBE)
+        if not self._shows_calls:  # DeepSeek's fail on arguments that are not text
+            one_round[0] = history.calls_as_text(one_round[0], self._as_text)
+        self._shows_results = self.native and self._shows([_USER, *one_round], other_tools)
         self._shows_system = self._shows([system, _USER])
-        self._shows_system_with_results = self._shows([system, _USER, *_round(["other"])], other_tools)
-        exchange, other_system = [_USER, {"role": "assistant", "content": "Hi"}], {**system, "content": "Other"}
+        one_round[-1]["content"] = ""
+        self._shows_system_with_results = self._shows([system, _USER, *one_round], other_tools)
+        exchange, other_system = [_USER, _ANSWER], {**system, "content": "Other"}
         self._shows_later_system = self._shows([*exchange, system, _USER]) and (
             self._shows([system, *exchange, other_system, _USER])  # some templates keep only the last
         )
-        self.gap = self._gap()  # the space that the template itself puts before an answer
-        blocks = [block for block in (THINK, MISTRAL_THINK) if any(marker in source for marker in block)]
+        # The space that the template itself puts before an answer. GLM-4.5's shows only after an empty thought.
+        self.gap = self._gap({}) or self._gap({"enable_thinking": False})
+        blocks = [block for block in (THINK, MISTRAL_THINK, GEMMA_THINK) if any(marker in source for marker in block)]
         self._thinks, self.reasoning = bool(blocks), blocks[0] if blocks else THINK
         self.wrapper = RESPONSE if all(marker in source for marker in RESPONSE) else None
+        self._thought_in_content = self._thought_layout(source)
+
+    @property
+    def format_name(self) -> str:
+        """How the model calls tools, in a few words for people."""
+        return self.calls.title if self.native else f"generic ({self.calls.title}, explained in the system prompt)"
 
     def render(self, messages: Sequence[Mapping[str, Any]], *, tools: Tools | None = None, **options: Any) -> str:
         """As `ChatTemplate.render`, but any order of turns is taken, and all their texts reach the prompt.
@@ -78,6 +98,8 @@ class Dialect:
         conversation = [self._with_reasoning(message) for message in normalise(messages, keep_developer_role=True)]
         if "enable_thinking" in options:
             options.setdefault("thinking", options["enable_thinking"])  # its name in Granite's and DeepSeek's
+        if self.channels:
+            options |= _effort(options, self.channels.efforts)
         deadline = time.thread_time() + _REPAIR_SECONDS
         lossy: list[tuple[int, str]] = []
         errors: list[RequestError] = []
@@ -103,6 +125,8 @@ class Dialect:
 
     def thinking(self, prompt: str) -> Thinking:
         """Whether the reply to `prompt` can begin with reasoning."""
+        if self.channels:
+            return "maybe"
         end = prompt.rstrip()
         if not self._thinks or end.endswith(self.reasoning.closer):
             return "never"
@@ -117,33 +141,48 @@ class Dialect:
     def _shows(self, messages: list[Message], tools: Tools | None = None) -> bool:
         return _PROBE in self._probe(messages, tools)
 
-    def _gap(self) -> str:
-        before = self._probe([_USER, {"role": "assistant", "content": _PROBE}, _USER]).partition(_PROBE)[0]
-        gap = before.removeprefix(self._probe([_USER]))
+    def _keeps_text_before_calls(self, tools: Tools) -> bool:
+        """gpt-oss's drops it once an answer follows, and Gemma 4's puts it after the results."""
+        turns = [_USER, *_round(["other"], text=_PROBE, result=_PLACE)]
+        later = self._probe([*turns, _ANSWER, _USER], tools)
+        return self._shows(turns, tools) and (not later or _PROBE in later.partition(_PLACE)[0])
+
+    def _gap(self, options: Options) -> str:
+        before = self._probe([_USER, {**_ANSWER, "content": _PROBE}, _USER], None, options).partition(_PROBE)[0]
+        gap = before.removeprefix(self._probe([_USER], None, options))
         return gap if gap.isspace() else ""
+
+    def _thought_layout(self, source: str) -> str:
+        """How reasoning is put back before an answer, for templates that read no field for it, such as SmolLM3's."""
+        opener, closer = self.reasoning
+        if self.reasoning is MISTRAL_THINK:
+            return f"{opener}%s{closer}"
+        if "reasoning_content" in source or self.wrapper or self.channels:
+            return ""
+        layout = f"{opener}\n%s\n{closer}\n"
+        kept = self._shows([_USER, {**_ANSWER, "content": layout % _PROBE}, _USER])
+        return layout if kept and self.thinking(self._probe([_USER])) == "maybe" else ""
 
     def _with_reasoning(self, message: Message) -> Message:
         if "reasoning" in message:
             message.setdefault("reasoning_content", message["reasoning"])
-        if self.reasoning is MISTRAL_THINK and (thoughts := message.pop("reasoning_content", None)):
-            # Mistral's templates read no such field.
-            message["content"] = f"{MISTRAL_THINK.opener}{thoughts}{MISTRAL_THINK.closer}{message['content']}"
+        if self._thought_in_content and (thoughts := message.pop("reasoning_content", None)):
+            message["content"] = self._thought_in_content % (thoughts,) + message["content"]
         return message
 
     def _repairs(self, *, open_ended: bool) -> list[Repair]:
         def ordered(conversation: list[Message], keep_system: bool = True, as_text: bool = False) -> list[Message]:
             if as_text or not (self._shows_results or self.calls is GLM):
-                turns = (history.calls_as_text(message, self.calls) for message in conversation)
+                turns = (history.calls_as_text(message, self._as_text) for message in conversation)
                 conversation = list(history.results_as_user_turns(turns))
-            return history.in_order(conversation, self.calls, keep_system=keep_system, open_ended=open_ended)
+            return history.in_order(conversation, self._as_text, keep_system=keep_system, open_ended=open_ended)
 
-        transcript = partial(history.as_transcript, form=self.calls, open_ended=open_ended)
+        transcript = partial(history.as_transcript, form=self._as_text, open_ended=open_ended)
         return [list, ordered, partial(ordered, keep_system=False), partial(ordered, as_text=True), transcript]
 
     def _rendered(self, conversation: list[Message], tools: Tools | None, repair: Repair, options: Options) -> str:
-        if tools and not self.native:
-            listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-            conversation, tools = history.with_instruction(conversation, _TOOLS_PROMPT % listed), None
+        if tools and (not self.native or (self.calls.explained and not self._shows_tools)):
+            conversation, tools = history.with_instruction(conversation, self._instruction(tools)), None
         conversation = self._with_calls(repair(conversation))
         if tools and not self._shows_tools:  # the first GLM-4 templates look for them in a message
             conversation = [{"role": "system", "content": "", "tools": tools}, *conversation]
@@ -155,13 +194,29 @@ class Dialect:
             return self._template.render(conversation, tools=tools, **options)
         return self._with_text_before_calls(conversation, tools, options)
 
+    def _instruction(self, tools: Tools) -> str:
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        advice, count = (_IN_ITS_FORM, 2) if self.native else (_IN_OUR_FORM, 1)
+        return _TOOLS_PROMPT % (listed, advice % self.calls.write([_EXAMPLE] * count))
+
+    def _with_ids(self, conversation: list[Message]) -> list[Message]:
+        if self.calls.name == "mistral":
+            return [history.with_short_ids(message) for message in conversation]
+        if self.calls.numbered:
+            return history.with_numbered_ids(conversation, self.calls.pieces(self.calls.head.partition("%s")[0])[-1])
+        return conversation
+
     def _with_calls(self, conversation: list[Message]) -> list[Message]:
         if self.calls is GLM:
             return [rewritten for message in conversation for rewritten in history.for_glm(message)]
-        if self.calls.name == "mistral":
-            conversation = [history.with_short_ids(message) for message in conversation]
+        conversation = self._with_ids(conversation)
+        if self.channels:  # its name in gpt-oss's template
+            conversation = [
+                {**message, "thinking": str(thoughts)} if (thoughts := message.get("reasoning_content")) else message
+                for message in conversation
+            ]
         if not self._shows_calls:
-            conversation = [history.calls_as_text(message, self.calls) for message in conversation]
+            conversation = [history.calls_as_text(message, self._as_text) for message in conversation]
         elif not self._shows_two_calls:
             conversation = history.one_call_a_turn(conversation)
         return conversation if self._shows_results else list(history.results_as_user_turns(conversation))
@@ -175,14 +230,15 @@ class Dialect:
                 name, arguments = first["function"].get("name"), first["function"]["arguments"]
                 function = {"name": f"{_PLACE}{number}x{name}", "arguments": arguments}
                 marked[number] = {**message, "content": "", "tool_calls": [{**first, "function": function}, *rest]}
+            elif "tool_calls" in message:
+                marked[number] = {**message, "content": ""}
         prompt = self._template.render(marked, tools=tools, **options)
         lead = self.calls.start + self.calls.head.partition("%s")[0]
-        separator = "" if self.calls.name == "mistral" else "\n"
-        return re.sub(
-            rf"({re.escape(lead)})?{_PLACE}(\d+)x",
-            lambda found: f"{conversation[int(found[2])]['content']}{separator}{lead}" if found[1] is not None else "",
-            prompt,
-        )
+
+        def text_and_lead(found: re.Match[str]) -> str:
+            return "" if found[1] is None else self.calls.text_before % conversation[int(found[2])]["content"] + lead
+
+        return re.sub(rf"({re.escape(lead)})?{_PLACE}(\d+)x", text_and_lead, prompt)
 
     def _lost(self, conversation: list[Message], with_tools: bool, repair: Repair, options: Options) -> int:
         """How many texts do not arrive. Templates trim and escape them, so numbered stand-ins are rendered instead."""
@@ -206,6 +262,12 @@ class Dialect:
         complete = [_completed(tool["function"]) for tool in tools]
         flattened = [_flattened(tool["function"]) for tool in tools]
         return complete if self._probe([_USER], complete, options) else flattened
+
+
+def _effort(options: Options, known: Sequence[str]) -> Options:
+    """For a model that always reasons, and knows only some words for how much."""
+    asked = options.get("reasoning_effort", "none" if options.get("enable_thinking") is False else None)
+    return {"reasoning_effort": known[_EFFORTS[asked]]} if isinstance(asked, str) and asked in _EFFORTS else {}
 
 
 def _tools(name: str) -> Tools:

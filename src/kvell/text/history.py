@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from hashlib import sha256
-from itertools import groupby, takewhile
+from itertools import count, groupby, takewhile
 
 from kvell.text.calls import CallFormat, arguments_text
 from kvell.text.messages import Message
@@ -47,7 +47,8 @@ def calls_as_text(message: Message, form: CallFormat) -> Message:
     if "tool_calls" not in message:
         return message
     calls = form.write([call["function"] for call in message["tool_calls"]])
-    return {**_without_calls(message), "content": _joined([message["content"], calls], "\n")}
+    text = (form.text_before if form.framed else "%s\n") % message["content"] if message["content"] else ""
+    return {**_without_calls(message), "content": text + calls}
 
 
 def results_as_user_turns(conversation: Iterable[Message]) -> Iterator[Message]:
@@ -81,6 +82,28 @@ def with_short_ids(message: Message) -> Message:
     return {**message, "tool_call_id": short(message.get("tool_call_id"))} if message["role"] == "tool" else message
 
 
+def with_numbered_ids(conversation: list[Message], prefix: str) -> list[Message]:
+    """Kimi reads a call's name from its id. Results are put in their calls' order, by which one template pairs them."""
+    result: list[Message] = []
+    known: dict[str, list[tuple[int, str]]] = {}  # by the client's id, which need not be unique
+    numbers = count()
+    for are_results, group in groupby(conversation, key=lambda message: message["role"] == "tool"):
+        ranked = []
+        for message in group:
+            rank, calls = -1, []
+            if are_results and (waiting := known.get(str(message.get("tool_call_id")))):
+                rank, ours = waiting.pop()
+                message = {**message, "tool_call_id": ours}
+            for call in message.get("tool_calls", ()):
+                ours = f"{prefix}{call['function'].get('name')}:{(number := next(numbers))}"
+                calls.append((str(call.get("id")), number, {**call, "id": ours}))
+            for theirs, number, call in reversed(calls):
+                known.setdefault(theirs, []).append((number, call["id"]))
+            ranked.append((rank, {**message, "tool_calls": [call for *_, call in calls]} if calls else message))
+        result += (message for _, message in sorted(ranked, key=lambda pair: pair[0]))
+    return result
+
+
 def one_call_a_turn(conversation: list[Message]) -> list[Message]:
     """Turns parallel calls into a turn each, which stands just before its result."""
     result: list[Message] = []
@@ -97,7 +120,7 @@ def one_call_a_turn(conversation: list[Message]) -> list[Message]:
             continue
         for number, call in enumerate(calls):
             key = f"{number} {call.get('id')}" if str(call.get("id")) in waiting else str(call.get("id"))
-            waiting[key] = {**message, "content": "" if number else message["content"], "tool_calls": [call]}
+            waiting[key] = {**({"role": message["role"], "content": ""} if number else message), "tool_calls": [call]}
     return [*result, *waiting.values()]
 
 

@@ -13,6 +13,7 @@ from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from kvell.effort import checkpoint
 
@@ -50,7 +51,17 @@ def compile_template(source: str) -> Template:
     """A template comes with the model and is not trusted, so it runs in a sandbox."""
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
     environment.filters["tojson"] = _to_json
-    return environment.from_string(source, globals={"raise_exception": _raise, "strftime_now": _format_now})
+    functions = {"raise_exception": _raise, "strftime_now": _format_now, "namespace": _namespace}
+    return environment.from_string(source, globals=functions)
+
+
+class _OwnList(list[Any]):
+    """A copy that only the template holds, and so may change. Kimi's keeps a queue of ids in one."""
+
+
+def _namespace(*given: Any, **named: Any) -> Namespace:
+    values = dict(*given, **named)
+    return Namespace({name: _OwnList(value) if type(value) is list else value for name, value in values.items()})
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -63,6 +74,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def getitem(self, obj: Any, argument: Any) -> Any:
         _step.get()()
         return super().getitem(obj, argument)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (isinstance(obj, _OwnList) and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
 
     def is_safe_callable(self, obj: Any) -> bool:
         _step.get()()

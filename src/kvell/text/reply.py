@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from typing import Literal, NamedTuple
 
+from kvell.text.arguments import read_quoted, read_tagged
 from kvell.text.calls import FENCES, NAME_CHARACTERS, THINK, Block, CallFormat
+from kvell.text.channels import Channels, Header, read_header
+from kvell.text.notation import Tagged
 from kvell.text.scanner import Read, Scanner, discard
+from kvell.text.value_types import Schema
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 Thinking = Literal["never", "maybe", "begun"]  # "begun": the prompt has opened the block
 
 _ANYTHING = re.compile(r".*", re.DOTALL)
 _NAME = re.compile(f"{NAME_CHARACTERS}*")
+_NUMBER = re.compile(r":[0-9]+\Z")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _CALL_KEYS = ("name", "function", "type", "id", *_ARGUMENT_KEYS)
 
@@ -35,7 +40,9 @@ class Expected:
     reasoning: Block = THINK
     wrapper: Block | None = None  # may stand around the answer that follows reasoning, and is dropped
     gap: str = ""  # opens an answer and is dropped, because the template writes it again
+    channels: Channels | None = None  # the reply is messages; if thinking is "never", the prompt has opened the answer
     calls: CallFormat | None = None
+    schemas: Mapping[str, Schema] = field(default_factory=dict)  # of each tool's arguments
     names: frozenset[str] = frozenset()  # a call that no marker announces counts only if it names one of these
     forced: bool = False  # a grammar allows nothing but calls
     parallel: bool = True  # if not, calls after the first are dropped
@@ -43,8 +50,8 @@ class Expected:
     @property
     def markers(self) -> tuple[str, ...]:
         """What the parser must see, even if it is a special token."""
-        thinking = () if self.thinking == "never" else (*self.reasoning, *(self.wrapper or ()))
-        return (*(self.calls.markers if self.calls else ()), *thinking)
+        thinking = () if self.thinking == "never" else (*self.reasoning.markers, *(self.wrapper or ()))
+        return (*(marker for form in (self.calls, self.channels) if form for marker in form.markers), *thinking)
 
 
 @dataclass
@@ -65,8 +72,9 @@ class ReplyParser:
         self._expected, self._scanner = expected, Scanner()
         self._parts: list[Part] = []
         self._cut_short = self._dropping = False
-        self._odd_names = sorted((name for name in expected.names if not _NAME.fullmatch(name)), reverse=True)
-        self._steps = self._reply()
+        names = {*expected.names, *expected.schemas}
+        self._odd_names = sorted((name for name in names if not _NAME.fullmatch(name)), reverse=True)
+        self._steps = self._messages(expected.channels) if expected.channels else self._reply()
 
     def push(self, text: str, *, last: bool = False, cut_short: bool = False) -> list[Part]:
         """The parts that are now certain. In a reply that is `cut_short`, a call with half a name is dropped."""
@@ -96,16 +104,55 @@ class ReplyParser:
         if form.name_first and not gap:  # a newline stands where a call would have its name
             scanner.passed()
         announced = bool((yield from scanner.accept(*form.openers))) or expected.forced
+        yield from self._calls(form, announced) if announced else self._unannounced_calls(form)
         while True:
-            yield from self._calls(form, announced) if announced else self._unannounced_calls(form)
             if announced and not (yield from scanner.peek()) and self._cut_short:  # known only once the end is
                 return
             self._emit("text", scanner.passed())
-            while (marker := (yield from self._prose("text", (*form.openers, *closers)))) in closers:
+            openers = (*form.openers, *form.weak_openers)
+            while (marker := (yield from self._prose("text", (*openers, *closers)))) in closers:
                 closers = ()
                 yield from scanner.space()
-            if not (announced := bool(marker)):
+            if not marker:
                 return
+            yield from self._calls(form, announced := marker in form.openers)
+
+    def _messages(self, form: Channels) -> Read[None]:
+        scanner, enders = self._scanner, (form.end, form.start, form.channel)  # a model may leave out the first
+        written: set[Kind] = set()
+        header = Header()
+        if self._expected.thinking != "never":
+            header = yield from read_header(scanner, form, self._odd_names)
+        while header.whole or not self._cut_short:
+            if not (yield from self._addressed_call(form, header, enders)):
+                kind: Kind = "reasoning" if header.thinks else "text"
+                if header.rest or not ((yield from scanner.sees(*enders)) or (yield from scanner.ends_within(*enders))):
+                    self._emit(kind, "\n\n" * (kind in written) + header.rest)
+                    written.add(kind)
+                yield from self._prose(kind, enders)
+            if not (yield from scanner.peek()):
+                return
+            header = yield from read_header(scanner, form, self._odd_names, begun=True)
+
+    def _addressed_call(self, form: Channels, header: Header, enders: Sequence[str]) -> Read[bool]:
+        """Reads the message as a call, if it is one."""
+        scanner, name = self._scanner, header.recipient.removeprefix(form.namespace)
+        if not self._expected.calls or name in ("", form.role):
+            return False
+        # The tools that the model was trained with are in no namespace, and only some of them take JSON.
+        if name == header.recipient and name not in self._expected.names and (yield from scanner.peek()) != "{":
+            return False
+        self._begin(call := _Call(announced=True, name=name))
+        yield from scanner.space()
+        if (yield from scanner.peek()) == "{":
+            yield from self._arguments(call)
+            while (yield from scanner.peek()) and not (yield from scanner.accept(*enders)):
+                yield from scanner.character()
+            return True
+        empty = (yield from scanner.sees(*enders)) or not (yield from scanner.peek())
+        if (yield from self._prose("arguments", enders)) or not self._cut_short:  # a custom tool's free text
+            self._close("{}" if empty else "")
+        return True
 
     def _reasoning(self) -> Read[tuple[str, ...]]:
         """Reads it if there is any, and gives the closer of a wrapper that has opened after it."""
@@ -154,6 +201,8 @@ class ReplyParser:
         """Reads a call or a list of them, and says whether it ended well. If not, the rest is in `Scanner.passed`."""
         scanner = self._scanner
         yield from scanner.space()
+        if form.framed and (yield from scanner.peek()) not in ("{", "["):  # any model may fall back into JSON
+            return (yield from self._framed_calls(form, announced))
         yield from scanner.accept("[")
         while True:
             yield from scanner.space()
@@ -174,12 +223,59 @@ class ReplyParser:
         scanner.passed()
         return True
 
+    def _framed_calls(self, form: CallFormat, announced: bool) -> Read[bool]:
+        """Models drop markers and space, so each is optional. A call is one once its arguments or its end begin."""
+        scanner = self._scanner
+        before, after, tail, end = map(form.pieces, (*form.head.split("%s"), form.tail, form.end))
+        opener = form.notation.before_key if isinstance(form.notation, Tagged) else "{"
+        while True:
+            yield from scanner.skip(*before)
+            yield from scanner.space()
+            name = yield from self._name()
+            name = _NUMBER.sub("", name) if form.numbered else name
+            if not name or not (announced or name in self._expected.names):
+                return False
+            yield from scanner.skip(*after)
+            yield from scanner.space()
+            if not (following := (yield from scanner.sees(opener, *tail))):
+                yield from scanner.ends_within(opener, *tail)
+                return False
+            self._begin(call := _Call(announced, name))
+            if following == opener:
+                yield from self._framed_arguments(form, call, (*tail, *end))
+            else:
+                self._close("{}")
+            yield from scanner.skip(*tail)
+            yield from scanner.space()
+            scanner.passed()
+            if not (yield from scanner.sees(*before[:1])):
+                break
+        if not (yield from scanner.ends_within(*before[:1])):
+            yield from scanner.skip(*end)
+        yield from scanner.space()
+        scanner.passed()
+        return True
+
+    def _framed_arguments(self, form: CallFormat, call: _Call, enders: Sequence[str]) -> Read[None]:
+        scanner, emit = self._scanner, partial(self._emit, "arguments")
+        if isinstance(form.notation, Tagged):
+            schema = self._expected.schemas.get(call.name or "", {})
+            closed = yield from read_tagged(scanner, form.notation, schema, enders, emit)
+            if closed and ((yield from scanner.peek()) or not self._cut_short):  # or more were to come
+                self._close("}")
+        elif not form.notation:
+            yield from self._arguments(call)
+        elif (yield from read_quoted(scanner, form.notation, emit)):
+            self._close("")
+
+    def _name(self) -> Read[str]:
+        pieces = [(yield from self._scanner.accept(*self._odd_names))]
+        yield from self._scanner.run(_NAME, pieces.append)
+        return "".join(pieces)
+
     def _named_call(self, call: _Call) -> Read[None]:
         scanner = self._scanner
-        pieces: list[str] = []
-        pieces.append((yield from scanner.accept(*self._odd_names)))
-        yield from scanner.run(_NAME, pieces.append)
-        call.name = "".join(pieces)
+        call.name = yield from self._name()
         if not call.name or not (call.announced or call.name in self._expected.names):
             return
         if (yield from scanner.accept("[CALL_ID]")):

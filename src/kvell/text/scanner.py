@@ -46,16 +46,50 @@ class Scanner:
     def character(self) -> Read[str]:
         return self._advance(len((yield from self.peek())))
 
-    def accept(self, *literals: str) -> Read[str]:
-        """Reads the first of `literals` that comes next, or nothing."""
+    def sees(self, *literals: str) -> Read[str]:
+        """The first of `literals` that comes next, or "". It is not read."""
         for literal in literals:
             while len(self._text) - self._at < len(literal) and not self._ended:
                 if not literal.startswith(self._text[self._at :]):
                     break
                 yield
             if self._text.startswith(literal, self._at):
-                return self._advance(len(literal))
+                return literal
         return ""
+
+    def accept(self, *literals: str) -> Read[str]:
+        """Reads the first of `literals` that comes next, or nothing."""
+        return self._advance(len(found)) if (found := (yield from self.sees(*literals))) else ""
+
+    def ends_within(self, *literals: str) -> Read[bool]:
+        """Whether the text ends here or partway through one of `literals`. If so, it is read to its end."""
+        for literal in literals:
+            if not (yield from self.sees(literal)):
+                left = len(self._text) - self._at
+                if left < len(literal) and literal.startswith(self._text[self._at :]):
+                    self._advance(left)
+                    return True
+        return False
+
+    def skip(self, *literals: str) -> Read[bool]:
+        """Reads each of `literals` in turn if it is there, and the space before it. Says whether the last was."""
+        found = ""
+        for literal in literals:
+            yield from self.space()
+            if not (found := (yield from self.accept(literal))) and len(literal) > 1:
+                yield from self.ends_within(literal)
+        return bool(found)
+
+    def until(self, marker: str, sink: Sink) -> Read[bool]:
+        """Passes on all before `marker`, and says whether that came."""
+        plain = re.compile(f"[^{re.escape(marker[0])}]*")
+        while True:
+            yield from self.run(plain, sink)
+            if (yield from self.accept(marker)):
+                return True
+            if (yield from self.ends_within(marker)):
+                return False
+            sink((yield from self.character()))
 
     def run(self, characters: re.Pattern[str], sink: Sink) -> Read[None]:
         """Reads a run of one class of characters, such as `[a-z]*`, and passes it on as it comes."""

@@ -19,6 +19,7 @@ class Reasoning(NamedTuple):
     opener: str
     closer: str
     begun: bool  # by the prompt
+    header_end: str = ""  # a header stands before the answer, with or without the block, and this ends it
 
 
 class TextStream:
@@ -81,8 +82,7 @@ class TextStream:
                 self._unsure = text
                 return "", ""
             if not text.lstrip().startswith(reasoning.opener):
-                self._reasoning = None
-                return "", text
+                return self._past_block(reasoning, "", text)
             self._reasoning = reasoning._replace(begun=True)
         if not self._closed:
             before, closer, after = text.partition(reasoning.closer)
@@ -92,8 +92,16 @@ class TextStream:
                 return text[:safe], ""
             self._closed, thought, text = True, before + closer, after
         if answer := text.lstrip():
+            return self._past_block(reasoning, thought + text[: len(text) - len(answer)], answer)
+        return thought + text, ""
+
+    def _past_block(self, reasoning: Reasoning, thought: str, rest: str) -> tuple[str, str]:
+        if not reasoning.header_end:
             self._reasoning = None
-        return thought + text[: len(text) - len(answer)], answer
+            return thought, rest
+        self._reasoning, self._closed = Reasoning("", reasoning.header_end, begun=True), False
+        header, answer = self._split(self._reasoning, rest)
+        return thought + header, answer
 
     def _last_bytes(self, prompt_ids: Sequence[int]) -> bytes:
         """Enough of the prompt's end to hold an unfinished character."""
