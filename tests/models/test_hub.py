@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -37,17 +38,27 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), HubHandler)
         self.folder, self.home = folder, home
         self.sent: list[str] = []
+        self.ranges: dict[str, int] = {}  # by file: the most bytes asked for
+        self.obeys_ranges = True
         self.faults: dict[str, tuple[int, str]] = {}  # by file: the status, and the Hub's error code
 
     def find(self, name: str = MODEL, **variables: str) -> tuple[str, bool]:
         """The folder or the error, and whether the Hub client was imported."""
+        result, imported = self.run("-c", FIND, name, **variables).splitlines()
+        return result, imported == "True"
+
+    def inspect(self) -> dict[str, Any]:
+        return dict(json.loads(self.run("-m", "kvell", "inspect", MODEL, "--json")))
+
+    def run(self, *arguments: str, **variables: str) -> str:
         self.sent.clear()
         environment = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
         environment |= {"HF_HOME": str(self.home), "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}"}
         environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"} | variables
-        output = subprocess.check_output([sys.executable, "-c", FIND, name], env=environment, text=True, timeout=120)
-        result, imported = output.splitlines()
-        return result, imported == "True"
+        command = [sys.executable, *arguments]
+        return subprocess.run(
+            command, env=environment, stdout=subprocess.PIPE, text=True, timeout=120, check=False
+        ).stdout
 
 
 class HubHandler(BaseHTTPRequestHandler):
@@ -65,6 +76,9 @@ class HubHandler(BaseHTTPRequestHandler):
         elif file in self.server.faults or file not in files:
             status, error = self.server.faults.get(file, (404, "EntryNotFound"))
             self.reply(status, error=error)
+        elif self.server.obeys_ranges and (wanted := self.headers.get("Range", "")).startswith("bytes=0-"):
+            self.server.ranges[file] = size = int(wanted.removeprefix("bytes=0-")) + 1
+            self.reply(206, files[file][:size])
         else:
             if self.command == "GET":
                 self.server.sent.append(file)
@@ -174,6 +188,38 @@ def test_no_network(hub: Hub) -> None:
 def test_a_cache_that_cannot_be_written(hub: Hub) -> None:
     hub.home.write_text("a file in the folder's place")
     assert "set HF_HOME" in hub.find()[0]
+
+
+def test_inspecting_fetches_the_headers_and_no_weights(hub: Hub) -> None:
+    shards = split_into_shards(hub.folder)
+    report = hub.inspect()
+    assert report["loads"] and report["weights_checked"] and report["tool_format"] == "hermes"
+    assert report["download_bytes"] == sum(shard.stat().st_size for shard in shards)
+    assert set(hub.sent) == {"config.json", "tokenizer_config.json", INDEX}
+    assert hub.ranges == {shard.name: 8 + int.from_bytes(shard.read_bytes()[:8], "little") for shard in shards}
+    assert contents(load_model(hub.find()[0]).program) == contents(load_model(hub.folder).program)
+
+
+def test_inspecting_finds_a_truncated_file_through_a_mirror_without_ranges(hub: Hub) -> None:
+    hub.obeys_ranges, weights = False, hub.folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1])
+    (problem,) = hub.inspect()["problems"]
+    assert problem.startswith(f"{MODEL}/model.safetensors is truncated")
+
+
+def test_inspecting_a_repository_like_kimis_gives_both_problems_and_the_sizes(hub: Hub) -> None:
+    edit_json(hub.folder / "config.json", quantization_config={"quant_method": "fp8"})
+    (hub.folder / "tokenizer.json").rename(hub.folder / "tiktoken.model")
+    report = hub.inspect()
+    weights, tokenizer = report["problems"]
+    assert weights.startswith(f"{MODEL}/config.json") and "FP8" in weights and "tiktoken.model" in tokenizer
+    assert report["sizes"]["kv_bytes_per_token"] == 256
+
+
+def test_inspecting_weights_that_may_not_be_read(hub: Hub) -> None:
+    hub.faults["model.safetensors"] = 403, ""
+    report = hub.inspect()
+    assert "HF_TOKEN" in report["problems"][0] and report["sizes"]
 
 
 def test_local_names(folder: Path, monkeypatch: pytest.MonkeyPatch) -> None:

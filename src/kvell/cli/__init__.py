@@ -13,6 +13,7 @@ from kvell.cli import cache
 from kvell.cli.bench import bench
 from kvell.cli.flags import with_engine_flags
 from kvell.cli.fleet import fleet
+from kvell.cli.inspect import inspect
 from kvell.cli.route import route
 from kvell.cli.serve import serve
 from kvell.cli.simulate import simulate
@@ -23,6 +24,7 @@ from kvell.errors import KvellError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (serve, chat, generate, verify, bench):
     app.command()(with_engine_flags(command))
+app.command()(inspect)
 app.command()(route)
 app.command()(simulate)
 app.command()(with_engine_flags(fleet))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
@@ -28,6 +28,8 @@ _ADAPTER_PART = re.compile(r"\.(?:lora_\w+|base_layer|modules_to_save|original_m
 _LANGUAGE_MODEL = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?")
 _BODY = ("embed_tokens.", "layers.", "norm.")
 _LARGEST_OUTLINE, _TENSOR_COST = 1 << 27, 200  # in floats of memory; keeps a wrong config from exhausting that
+
+_HeaderOf = Callable[[Path], dict[str, Tensor]]
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -114,21 +116,37 @@ class Checkpoint:
                 )
 
 
-class Outline(Checkpoint):
-    """Stands in for weights that are not at hand. It has whatever is taken, in bfloat16, and nothing to read."""
+class Headers(Checkpoint):
+    """Checks names, types and shapes as a `Checkpoint` does, but reads no value. Its programs cannot be run."""
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder, {})
+    def vector(self, name: str, *shape: int) -> Floats:
+        self.take(name, *shape)
+        return np.broadcast_to(np.float32(1), shape)
+
+    def equal(self, one: Tensor, other: Tensor) -> bool:
+        return one.dtype == other.dtype
+
+
+class Outline(Headers):
+    """Stands in for weights that are not at hand. It has whatever is taken, in the precision that a config states."""
+
+    def __init__(self, config: Settings) -> None:
+        super().__init__(config.path.parent, {})
+        self._dtype = "F32" if config.values.get("dtype", config.values.get("torch_dtype")) == "float32" else "BF16"
         self._budget = _LARGEST_OUTLINE
 
     def take(self, name: str, *shape: int, types: Collection[str] = FLOAT_TYPES) -> Tensor:
-        self._budget -= shape[0] if len(shape) == 1 else _TENSOR_COST * math.prod(shape[:-2])
-        if self._budget < 0:
-            raise ModelError(f"{self.folder}: config.json implies more weights than any model has; correct its sizes")
-        return Tensor(self.folder, "BF16", shape, 0, 2 * math.prod(shape))
+        self._spend(_TENSOR_COST * math.prod(shape[:-2]))
+        return Tensor(self.folder, self._dtype, shape, 0, FLOAT_TYPES[self._dtype].itemsize * math.prod(shape))
 
     def vector(self, name: str, *shape: int) -> Floats:
-        return np.ones(self.take(name, math.prod(shape)).shape, np.float32).reshape(shape)
+        self._spend(math.prod(shape))  # families compute with these
+        return super().vector(name, *shape)
+
+    def _spend(self, floats: int) -> None:
+        self._budget -= floats
+        if self._budget < 0:
+            raise ModelError(f"{self.folder}: config.json implies more weights than any model has; correct its sizes")
 
 
 def _read_headers(folder: Path) -> dict[str, Tensor]:
@@ -143,17 +161,17 @@ def _read_headers(folder: Path) -> dict[str, Tensor]:
         index = read_index(folder / INDEX_FILE)
         stale = not any((folder / shard).exists() for shard in set(index.values()))
         if not (stale and numbered_shards(names, folder)):
-            return _read_indexed(folder, index)
+            return read_indexed(folder, index)
     if shards := numbered_shards(names, folder):
-        return _read_unindexed(folder, shards)
+        return read_unindexed(folder, shards)
     advice = "download or save the weights as safetensors (.bin, .pth and .gguf files are not read)"
     if others := sorted(name for name in names if name.endswith(".safetensors")):
         advice = f"if {brief(others[0])} holds the whole model in transformers' layout, rename it to {SINGLE_FILE}"
     raise lacking(folder, f"{SINGLE_FILE} or shards of it", advice)
 
 
-def _read_indexed(folder: Path, index: dict[str, str]) -> dict[str, Tensor]:
-    headers = {shard: read_header(folder / shard) for shard in sorted(set(index.values()))}
+def read_indexed(folder: Path, index: dict[str, str], header: _HeaderOf = read_header) -> dict[str, Tensor]:
+    headers = {shard: header(folder / shard) for shard in sorted(set(index.values()))}
     for name, shard in index.items():
         if name not in headers[shard]:
             raise ModelError(
@@ -163,10 +181,10 @@ def _read_indexed(folder: Path, index: dict[str, str]) -> dict[str, Tensor]:
     return {name: headers[shard][name] for name, shard in index.items()}
 
 
-def _read_unindexed(folder: Path, shards: list[str]) -> dict[str, Tensor]:
+def read_unindexed(folder: Path, shards: list[str], header: _HeaderOf = read_header) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for shard in shards:
-        for name, tensor in read_header(folder / shard).items():
+        for name, tensor in header(folder / shard).items():
             if (first := tensors.setdefault(name, tensor)) is not tensor:
                 raise ModelError(f"{first.path} and {shard} both hold {brief(name)}; use the shards of one save")
     return tensors

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import errno
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 from kvell.errors import ModelError
@@ -36,46 +38,73 @@ def small_files(offered: Iterable[str]) -> list[str]:
 
 def download(model_id: str, cache: Path) -> Path:
     """Files that are already in the cache are not fetched again."""
+    with explained(model_id, cache):
+        repository = Repository(model_id, cache)
+        check_config(read_config(repository.snapshot))  # so a model that cannot run costs a kilobyte
+        weights, _ = repository.weight_files()
+        repository.require_tokenizer()
+        for file in [*repository.side_files(), *weights]:
+            repository.fetch(file)
+        return repository.snapshot
+
+
+@contextmanager
+def explained(model_id: str, cache: Path) -> Iterator[None]:
     try:
-        return _fetch_model(model_id, cache)
+        yield
     except ModelError:
         raise
     except Exception as error:  # the types depend on the hub client's version, HTTP library and storage back end
         raise ModelError(f"cannot download {model_id}: {_explain(error, cache)}") from error
 
 
-def _fetch_model(model_id: str, cache: Path) -> Path:
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, list_repo_files
-    from huggingface_hub.errors import EntryNotFoundError
+class Repository:
+    """A model on the Hub, whose config is fetched at once. Use it within `explained`."""
 
-    try:  # with no network this fails at once, where a download would retry for half a minute
-        get_hf_file_metadata(hf_hub_url(model_id, CONFIG_FILE))
-    except EntryNotFoundError:
-        if ADAPTER_FILE in list_repo_files(model_id):
-            raise ModelError(f"{model_id} is only an adapter, which Kvell cannot apply; {MERGE_FIRST}") from None
-        raise
-    # The config comes first, so that a model that cannot run costs a kilobyte.
-    snapshot = Path(hf_hub_download(model_id, CONFIG_FILE, cache_dir=cache)).parent
-    check_config(read_config(snapshot))
-    commit = snapshot.name  # keeps the files of one version together if the repository changes meanwhile
+    def __init__(self, model_id: str, cache: Path) -> None:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, list_repo_files
+        from huggingface_hub.errors import EntryNotFoundError
 
-    def fetch(file: str) -> Path:
-        return Path(hf_hub_download(model_id, file, revision=commit, cache_dir=cache))
+        try:  # with no network this fails at once, where a download would retry for half a minute
+            get_hf_file_metadata(hf_hub_url(model_id, CONFIG_FILE))
+        except EntryNotFoundError:
+            if ADAPTER_FILE in list_repo_files(model_id):
+                raise ModelError(f"{model_id} is only an adapter, which Kvell cannot apply; {MERGE_FIRST}") from None
+            raise
+        self.model_id, self._cache = model_id, cache
+        self.snapshot = Path(hf_hub_download(model_id, CONFIG_FILE, cache_dir=cache)).parent
+        self.commit = self.snapshot.name  # keeps the files of one version together if the repository changes meanwhile
 
-    offered = set(list_repo_files(model_id, revision=commit))
-    weights = {SINGLE_FILE} & offered
-    if not weights:
-        index = read_index(fetch(INDEX_FILE)) if INDEX_FILE in offered else {}
-        weights = set(index.values() or numbered_shards(offered, model_id))
-    if not weights:
-        raise ModelError(f"{model_id} has no {SINGLE_FILE} or shards of it; use a copy with safetensors weights")
-    if TOKENIZER_FILE not in offered:
-        raise ModelError(f"{model_id} has no {TOKENIZER_FILE}; {CONVERT_TOKENIZER}")
-    if absent := weights - offered:
-        raise ModelError(f"{model_id} lacks {min(absent)}, which its {INDEX_FILE} names; use a complete copy")
-    for file in [*small_files(offered), *sorted(_RARELY_NEEDED & offered), *sorted(weights)]:
-        fetch(file)
-    return snapshot
+    @cached_property
+    def offered(self) -> dict[str, int]:
+        """The size of each file."""
+        from huggingface_hub import list_repo_tree
+
+        entries = list_repo_tree(self.model_id, revision=self.commit, recursive=True)
+        return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
+
+    def fetch(self, file: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(self.model_id, file, revision=self.commit, cache_dir=self._cache))
+
+    def side_files(self) -> list[str]:
+        return [*small_files(self.offered), *sorted(_RARELY_NEEDED & self.offered.keys())]
+
+    def weight_files(self) -> tuple[list[str], dict[str, str]]:
+        """And the index that names them, which is empty if there is none."""
+        if SINGLE_FILE in self.offered:
+            return [SINGLE_FILE], {}
+        name, index = self.model_id, read_index(self.fetch(INDEX_FILE)) if INDEX_FILE in self.offered else {}
+        if not (weights := set(index.values() or numbered_shards(self.offered, name))):
+            raise ModelError(f"{name} has no {SINGLE_FILE} or shards of it; use a copy with safetensors weights")
+        if absent := weights - self.offered.keys():
+            raise ModelError(f"{name} lacks {min(absent)}, which its {INDEX_FILE} names; use a complete copy")
+        return sorted(weights), index
+
+    def require_tokenizer(self) -> None:
+        if TOKENIZER_FILE not in self.offered:
+            raise ModelError(f"{self.model_id} has no {TOKENIZER_FILE}; {CONVERT_TOKENIZER}")
 
 
 def _explain(error: BaseException, cache: Path) -> str:

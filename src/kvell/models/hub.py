@@ -20,6 +20,11 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 def find_model(name: str) -> Path:
     """The folder of the model that `name` stands for. A folder wins over a Hub id that is spelled the same."""
+    return find_local(name) or download(name, cache_folder())
+
+
+def find_local(name: str) -> Path | None:
+    """None for a Hub id of which there is no complete copy here."""
     if not name:
         raise ModelError("the model's name is empty; give a folder or a Hub id such as owner/name")
     try:
@@ -32,11 +37,10 @@ def find_model(name: str) -> Path:
         raise ModelError(f"cannot open {name!r} ({error}); check the path and its permissions") from error
     if not _HUB_ID.fullmatch(name):
         raise ModelError(f"{name!r} is neither a folder nor a Hub id such as owner/name; check the spelling")
-    cache = _cache_folder()
-    return _cached_copy(cache / f"models--{name.replace('/', '--')}") or download(name, cache)
+    return _cached_copy(cache_folder() / f"models--{name.replace('/', '--')}")
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     """Where huggingface_hub keeps its cache, by the same variables."""
     home = os.getenv("HF_HOME") or f"{os.getenv('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     folder = os.getenv("HF_HUB_CACHE") or os.getenv("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"

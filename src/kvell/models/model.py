@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvell.models.checkpoint import Checkpoint
-from kvell.models.families import check_config, describe
+from kvell.models.families import Description, check_config, describe
 from kvell.models.generation import read_eos_token_ids, read_generation_config, read_sampling_defaults
 from kvell.models.layout import read_config, refuse_adapter
 from kvell.models.settings import unreadable
@@ -35,19 +35,25 @@ def load_model(folder: str | Path, served_context: int | None = None) -> Model:
     try:
         refuse_adapter(folder)
         check_config(read_config(folder))
-        generation = read_generation_config(folder)
         weights = Checkpoint(folder)
-        program, config, text_only, context_length, _ = describe(read_config(folder), weights, served_context)
+        description = describe(read_config(folder), weights, served_context)
         weights.refuse_unused()
+        model = model_of(folder, description)
     except OSError as error:
         raise unreadable(Path(error.filename or folder), error) from error
-    if text_only:
+    if description.text_only:
         logger.warning("Only the text model of %s is loaded. Images and sound in a chat become a note.", folder)
+    return model
+
+
+def model_of(folder: Path, description: Description) -> Model:
+    """Adds the folder's generation config."""
+    generation = read_generation_config(folder)
     return Model(
         folder=folder,
-        program=program,
-        context_length=context_length,
-        eos_token_ids=read_eos_token_ids(generation, config, program.vocab_size),
+        program=description.program,
+        context_length=description.context_length,
+        eos_token_ids=read_eos_token_ids(generation, description.config, description.program.vocab_size),
         sampling_defaults=read_sampling_defaults(generation),
         max_new_tokens=generation.count("max_new_tokens") if "max_new_tokens" in generation else None,
     )

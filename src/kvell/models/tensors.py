@@ -9,7 +9,7 @@ import json
 import math
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -84,21 +84,32 @@ class Tensor:
 
 
 def read_header(path: Path) -> dict[str, Tensor]:
-    """The file's tensors by name, each known to lie inside the file and apart from the others."""
     try:
         with path.open("rb") as file:
-            file_size = os.fstat(file.fileno()).st_size
-            opening = file.read(64)
-            refuse_lfs_pointer(path, opening)
-            header_size = int.from_bytes(opening[:_LENGTH_BYTES], "little")
-            if header_size > _LONGEST_HEADER:
-                raise _damaged(path, "it does not start with a header")
-            data_start = _LENGTH_BYTES + header_size
-            _require_size(path, file_size, data_start)
-            file.seek(_LENGTH_BYTES)
-            header = json.loads(file.read(header_size))
+
+            def opening(size: int) -> bytes:
+                file.seek(0)
+                return file.read(size)
+
+            refuse_lfs_pointer(path, opening(64))
+            return parse_header(path, os.fstat(file.fileno()).st_size, opening)
     except OSError as error:
         raise unreadable(path, error) from error
+
+
+def parse_header(path: Path, file_size: int, opening: Callable[[int], bytes]) -> dict[str, Tensor]:
+    """The file's tensors by name, each known to lie inside the file and apart from the others.
+
+    `opening` gives so many bytes from the file's start, and is never asked for more than the header.
+    """
+    header_size = int.from_bytes(opening(_LENGTH_BYTES), "little")
+    if header_size > _LONGEST_HEADER:
+        raise _damaged(path, "it does not start with a header")
+    data_start = _LENGTH_BYTES + header_size
+    _require_size(path, file_size, data_start)
+    text = opening(data_start)[_LENGTH_BYTES:]
+    try:
+        header = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise _damaged(path, "its header is not JSON") from error
     if not isinstance(header, dict):

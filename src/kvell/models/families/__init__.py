@@ -92,7 +92,7 @@ def describe(config: Settings, weights: Checkpoint | None = None, served_context
     if classes and not any(str(name).endswith(("ForCausalLM", "ForConditionalGeneration")) for name in classes):
         raise config.unsupported("architectures", "a text-generation head (...ForCausalLM)")
     family, defaults = FAMILIES[kind]
-    parts = Parts(text.with_defaults(**defaults), weights or Outline(config.path.parent), served_context)
+    parts = Parts(text.with_defaults(**defaults), weights or Outline(config), served_context)
     return Description(family(parts), parts.config, bool(inner), parts.context_length, _refusal(parts))
 
 
