@@ -99,7 +99,7 @@ def _pages(
 def _entries_in_use(name: str, entries: Array, rows: Indexes, counts: Indexes, pages: Array) -> Array:
     """The first `count` entries of each row. The others are never looked at, so they may hold anything."""
     if on_gpu(entries) and on_gpu(pages):  # a table can be far larger than what a call uses of it, so it stays there
-        from kvell.ops.gpu import leading_entries
+        from kvell.ops.gpu_indexes import leading_entries
 
         check_range(name, page_ids := leading_entries(entries, rows, counts), len(pages))
         return page_ids

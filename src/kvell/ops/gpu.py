@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from kvell.kernels.gating import ExpertWeights
 from kvell.kernels.tiles import AttentionPlan, Sequences
-from kvell.ops.arrays import Array, Indexes
+from kvell.ops.arrays import Indexes
 from kvell.ops.attention_job import AttentionJob
+from kvell.ops.gpu_indexes import beside
 
 try:
     from kvell.kernels import cuda
@@ -28,7 +28,7 @@ def attend(job: AttentionJob) -> Tensor:
     sequences = Sequences(
         job.query_counts, job.key_counts, page_size, heads // kv_heads, head_dim, job.keys.element_size()
     )
-    plan = AttentionPlan(sequences, _beside(job.keys, sequences.tiles()), _beside(job.keys, job.page_ids))
+    plan = AttentionPlan(sequences, beside(job.keys, sequences.tiles()), beside(job.keys, job.page_ids))
     with torch.cuda.device(job.keys.device):
         return cuda.attend(job.queries, job.keys, job.values, plan, job.scale, job.causal)
 
@@ -37,7 +37,7 @@ def copy_rows(source: Tensor, slots: Indexes, pool: Tensor) -> None:
     if source.untyped_storage().data_ptr() == pool.untyped_storage().data_ptr():
         source = source.clone()  # else a row might be overwritten before it is read
     with torch.cuda.device(pool.device):
-        cuda.store(source, _beside(pool, slots), pool[:, None])
+        cuda.store(source, beside(pool, slots), pool[:, None])
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> None:
@@ -46,7 +46,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> None:
 
 
 def penalize(logits: Tensor, presence: Tensor, frequency: Tensor, *entries: Indexes) -> None:
-    charged, (rows, ids, counts) = logits.float(), (_beside(logits, vector) for vector in entries)
+    charged, (rows, ids, counts) = logits.float(), (beside(logits, vector) for vector in entries)
     with torch.cuda.device(logits.device):
         cuda.penalize(charged, presence, frequency, rows, ids, counts)
     if logits.dtype != torch.float32:
@@ -57,18 +57,4 @@ def mix_experts(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: 
     if not (down.numel() and ids.size):
         return torch.zeros_like(x)
     with torch.cuda.device(x.device):
-        return cuda.mix_experts(x, ExpertWeights(gate_up, down), weights, _beside(x, ids)).to(x.dtype)
-
-
-def leading_entries(table: Tensor, rows: Indexes, counts: Indexes) -> Tensor:
-    """table[row, :count] for each row and count, end to end, as int64."""
-    total, starts = int(counts.sum()), counts.cumsum() - counts
-    owners = torch.repeat_interleave(_beside(table, counts), output_size=total)
-    columns = torch.arange(total, device=table.device) - _beside(table, starts)[owners]
-    signed = table if table.dtype.is_signed or table.dtype == torch.uint8 else table.long()  # these cannot be indexed
-    return signed[_beside(table, rows)[owners], columns].long()
-
-
-def _beside(other: Tensor, indexes: Array) -> Tensor:
-    tensor: Tensor = torch.from_numpy(np.ascontiguousarray(indexes)) if isinstance(indexes, np.ndarray) else indexes
-    return tensor.to(other.device)
+        return cuda.mix_experts(x, ExpertWeights(gate_up, down), weights, beside(x, ids)).to(x.dtype)
