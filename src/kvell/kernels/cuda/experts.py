@@ -122,7 +122,7 @@ def _multiply(
         if LIMIT is not None:  # with `where`, NaN stays NaN
             product = tl.where(product > LIMIT, LIMIT, product)
             up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-        product *= tl.sigmoid(product * (SLOPE + CUBIC * product * product if CUBIC else SLOPE)) * (up + SHIFT)
+        product *= tl.sigmoid(product * (SLOPE + CUBIC * product * product if CUBIC != 0 else SLOPE)) * (up + SHIFT)
     else:
         product *= tl.load(weights + pairs)[:, None]
     tl.store(
