@@ -1,6 +1,6 @@
 """Compiles the kernels for one architecture, with the arguments that the engine and the ops really give them.
 
-    TRITON_INTERPRET=0 python -m tests.gpu.compile_kernels 90 MODEL
+    TRITON_INTERPRET=0 python -m tests.gpu.compile_kernels 90 MODEL...
 
 It prints a line of JSON for each. Nothing runs, so the pretend GPU's results are garbage.
 """
@@ -38,7 +38,16 @@ def stack_bytes(cubin):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
-def main(architecture, model):
+def serve(backend):
+    tables = backend.layout.tables
+    pool, pages = backend.reserve_pages(40), np.tile(np.arange(40, dtype=np.int32), (tables, 1))
+    for spans in ([(0, 1)], [(0, 512)], [(900, 1)] * 3, [(64, 1)] * 64, [(7, 16), (31, 2)], [(5, 1), (0, 65)]):
+        for outputs in (1, 20):  # which decide what the last blocks see
+            works = [Work(np.zeros(999, np.int32), pages, *span, min(span[1], outputs), Sampling(0)) for span in spans]
+            backend.step(works, pool)
+
+
+def main(architecture, models):
     target, seen, run = GPUTarget("cuda", architecture, 32), set(), JITFunction.run
     driver = {"get_current_target": lambda: target, "get_current_device": lambda: 0, "get_current_stream": lambda _: 0}
     triton.runtime.driver.set_active(SimpleNamespace(**driver))
@@ -55,13 +64,11 @@ def main(architecture, model):
 
     JITFunction.run = report
     with pretend_cuda(interpreted=False):
-        phase = "warm-up"
-        backend = TorchBackend(load_model(model).program, Gpu(0, 1))
-
-        phase = "serving"
-        pool, pages = backend.reserve_pages(40), np.arange(40, dtype=np.int32)
-        for spans in ([(0, 1)], [(0, 512)], [(900, 1)] * 3, [(64, 1)] * 64, [(7, 16), (31, 2)], [(5, 1), (0, 65)]):
-            backend.step([Work(np.zeros(999, np.int32), pages, *span, 0, Sampling(0)) for span in spans], pool)
+        for model in models:
+            phase = "warm-up"
+            backend = TorchBackend(load_model(model).program, Gpu(0, 1))
+            phase = "serving"
+            serve(backend)
 
         phase, random = "ops", np.random.default_rng(0)
         for op in OPS:
@@ -73,4 +80,4 @@ def main(architecture, model):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main(int(sys.argv[1]), sys.argv[2:])

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 from torch.utils._pytree import tree_map
+from triton.runtime.interpreter import InterpretedFunction
 
 from kvell.backends.cpu import CpuBackend
 from kvell.backends.pytorch.backend import TorchBackend
 from kvell.backends.pytorch.batch import decode_size
-from kvell.backends.pytorch.device import Gpu
+from kvell.backends.pytorch.device import Device, Gpu
 from kvell.models import load_model
 from kvell.program.step import BIAS, PAGE_TOKENS, Sampling, Work
 from tests.models.test_against_transformers import RANDOM_PROMPT, errors_of
@@ -18,6 +19,14 @@ from tests.support.models import write_tiny_model
 TOKENS = np.array(RANDOM_PROMPT, np.int32)
 PAGES = np.arange(8, dtype=np.int32)
 GREEDY = Sampling(prompt_tokens=0)
+# The interpreter is slow, and these ask nothing of the kernels that another family does not.
+ALIKE = {"mistral, window of 300", "ministral", "phi3", "gemma3", "gemma4_unified", "glm4_moe_lite", "glm4_moe"}
+
+
+@pytest.fixture
+def idle_kernels(monkeypatch):
+    """Kernels are launched and not interpreted, for tests that look at no result."""
+    monkeypatch.setattr(InterpretedFunction, "run", lambda *args, **kwargs: None)
 
 
 def backend_on(gpu, folder):
@@ -26,33 +35,66 @@ def backend_on(gpu, folder):
 
 @pytest.mark.parametrize(
     ("name", "dtype", "tolerance"),
-    [(name, torch.float16, 0.03) for name in FAMILIES if "300" not in name]
-    + [(name, torch.bfloat16, 0.2) for name in ("qwen3", "glm4", "granitemoe")],
+    [(name, torch.float16, 0.03) for name in FAMILIES if name not in ALIKE]
+    + [(name, torch.bfloat16, 0.2) for name in ("qwen3", "glm4", "granitemoe", "deepseek_v3")],
     ids=str,
 )
 def test_a_whole_model_scores_like_transformers(gpu, name, dtype, tolerance, tmp_path, tiny_model):
     errors = errors_of(write(name, tmp_path, tiny_model, dtype), (gpu,), RANDOM_PROMPT[:80])
     # Rounding can tip a near tie between experts, and change that one token by much.
-    assert np.quantile(errors, 0.9 if "num_experts_per_tok" in FAMILIES[name][1] else 1) < tolerance
+    mixture = FAMILIES[name][1].keys() & {"num_experts_per_tok", "top_k_experts"}
+    assert np.quantile(errors, 0.9 if mixture else 1) < tolerance
 
 
-def test_chunks_drafts_and_padded_decode_steps_agree_with_the_cpu(gpu, tmp_path, tiny_model):
+def tables_of(backend, depth=8):
+    return np.arange(backend.layout.tables * depth, dtype=np.int32).reshape(-1, depth)
+
+
+def logits_and_pages(backend, steps):
+    """Of three sequences, in a pool of NaN. Entries behind a window name the last page, as stale ones may."""
+    layout, done, logits = backend.layout, [0, 0, 0], []
+    tables = np.random.default_rng(0).permutation(15 * layout.tables).astype(np.int32).reshape(3, layout.tables, 5)
+    pool = backend.reserve_pages(tables.size + 1)
+    for page in range(len(pool)):
+        pool[page] = np.full(layout.page_bytes, 0xFF, np.uint8)
+    for spans in steps:
+        for own, start in zip(tables, done, strict=True):
+            own[1:, : max(0, start - layout.reach + 1) // PAGE_TOKENS] = tables.size
+        batch = [Work(TOKENS[i:], tables[i], done[i], *span, GREEDY) for i, span in enumerate(spans)]
+        logits.append(np.empty((sum(work.outputs for work in batch), backend.vocab_size), np.float32))
+        backend.step(batch, pool, logits[-1])
+        done = [work.start + work.length for work in batch]
+    return np.concatenate(logits), np.stack([pool[page] for page in range(len(pool))]).view(np.float16)
+
+
+@pytest.mark.parametrize(
+    ("name", "triton"),
+    [(name, False) for name in ("gemma4, shared KV", "gemma4, experts", "gpt_oss", "deepseek_v3")]
+    + [(name, True) for name in ("qwen2, one layer windowed", "gemma4, shared KV")],
+)
+def test_chunks_drafts_and_padded_decode_steps_agree_with_the_cpu(gpu, name, triton, tmp_path, tiny_model):
     """The window ends within a page, and is left behind by a whole block of keys."""
-    folder = write("qwen2, one layer windowed", tmp_path, tiny_model, torch.float16)
-    tables = np.random.default_rng(0).permutation(15).astype(np.int32).reshape(3, 5)
-    results = []
-    for backend in (CpuBackend(load_model(folder).program, "none", 1), backend_on(gpu, folder)):
-        pool, done, logits = backend.reserve_pages(16), [0, 0, 0], []
-        for page in range(16):
-            pool[page] = np.full(backend.layout.page_bytes, 0xFF, np.uint8)  # NaN, which must never be read
-        for lengths in [(100, 31, 1), (40, 1, 5), (1, 1, 1), (6, 2, 16), (1, 1, 1)]:
-            batch = [Work(TOKENS[i:], tables[i], done[i], n, min(n, 6), GREEDY) for i, n in enumerate(lengths)]
-            logits.append(np.empty((sum(work.outputs for work in batch), backend.vocab_size), np.float32))
-            backend.step(batch, pool, logits[-1])
-            done = np.add(done, lengths).tolist()
-        results.append((np.concatenate(logits), np.stack([pool[page] for page in range(16)]).view(np.float16)))
+    program = load_model(write(name, tmp_path, tiny_model, torch.float16)).program
+    backend = backend_on(gpu, tmp_path) if triton else TorchBackend(program, Device(1))
+    steps = [  # of each span, its tokens and how many of them predict
+        [(102, 0), (31, 0), (1, 0)],
+        [(38, 6), (1, 0), (5, 5)],
+        [(1, 1), (1, 1), (1, 1)],
+        [(6, 6), (2, 2), (16, 1)],
+        [(1, 1), (1, 0), (1, 1)],
+    ]
+    results = (logits_and_pages(each, steps) for each in (CpuBackend(program, "none", 1), backend))
     for wanted, got in zip(*results, strict=True):  # the pages too, with NaN in the same places
         np.testing.assert_allclose(got, wanted, atol=0.03)
+
+
+def test_only_rows_that_predict_pass_the_layers_that_store_nothing(machine, idle_kernels, tmp_path, tiny_model):
+    backend = backend_on("cuda:0", write("gemma4, shared KV", tmp_path, tiny_model))
+    pool = backend.reserve_pages(8 * backend.layout.tables)
+    for outputs, rows in [(0, [5, 5, 5]), (2, [5, 5, 5, 2, 2])]:
+        with machine.recording() as log:
+            backend.step([Work(TOKENS, tables_of(backend), 0, 5, outputs, GREEDY)], pool)
+        assert [len(event.arguments[1][0]) for event in log if event.name == "_attend"] == rows
 
 
 def test_keys_and_values_beyond_fp16_saturate(gpu):
@@ -76,17 +118,25 @@ def test_logits_stay_on_the_device(machine, tmp_path):
     )  # of 15,000
 
 
-@pytest.mark.parametrize("name", ["qwen3", "glm4", "granitemoe"])
-def test_a_step_fits_the_memory_that_is_left_for_it(machine, name, tmp_path, tiny_model, monkeypatch):
+@pytest.mark.parametrize("name", ["qwen3", "glm4", "granitemoe", "gpt_oss", "deepseek_v3", "gemma4, shared KV"])
+def test_a_step_fits_the_memory_that_is_left_for_it(machine, idle_kernels, name, tmp_path, tiny_model, monkeypatch):
     backend = backend_on("cuda:0", write(name, tmp_path, tiny_model))
     monkeypatch.setattr("kvell.backends.pytorch.backend._SPARE_BYTES", 0)
     monkeypatch.setattr("kvell.kernels.cuda.attention._ENOUGH_PROGRAMS", 1)  # the spare bytes are for partial sums
     sampling = Sampling(0, temperature=1.0, top_k=9, top_p=0.5, logprobs=2)
-    pool, sampler_bytes = backend.reserve_pages(8), machine.free_memory - backend.free_memory(0)
-    for outputs, allowed in [(0, -sampler_bytes), (64, 0)]:
+    pool, works = (
+        backend.reserve_pages(8 * backend.layout.tables),
+        [Work(TOKENS, tables_of(backend), 0, 64, 64, sampling)],
+    )
+
+    def peak_of(run):
         before, machine.peak_bytes = machine.live_bytes(), 0
-        backend.step([Work(TOKENS, PAGES, 0, 64, outputs, sampling)], pool)
-        assert 0 < machine.peak_bytes - before <= allowed + machine.free_memory - backend.free_memory(64)
+        run()
+        return machine.peak_bytes - before
+
+    blocks_alone = peak_of(lambda: backend._decoder.run(backend._staging.stage(works, len(pool)), pool))
+    assert 0 < blocks_alone <= backend.free_memory(0) - backend.free_memory(64)
+    assert blocks_alone < peak_of(lambda: backend.step(works, pool)) <= machine.free_memory - backend.free_memory(64)
 
 
 def test_a_step_ends_only_when_its_pages_are_written(machine, tiny_model):
@@ -97,19 +147,19 @@ def test_a_step_ends_only_when_its_pages_are_written(machine, tiny_model):
     assert (log[-1].name, log[-1].stream) == ("synchronize", "default")
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe, one layer plain"])
-def test_decode_steps_of_one_size_are_the_same_graph(machine, name, tmp_path, tiny_model):
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe, one layer plain", "gemma4, shared KV", "deepseek_v3"])
+def test_decode_steps_of_one_size_are_the_same_graph(machine, idle_kernels, name, tmp_path, tiny_model):
     """What a CUDA graph needs: the same ops, shapes, scalars and input addresses, and no word from the device."""
     backend = backend_on("cuda:0", write(name, tmp_path, tiny_model))
-    pool = backend.reserve_pages(8)
-    for page in range(8):
+    pool = backend.reserve_pages(8 * backend.layout.tables)
+    for page in range(len(pool)):
         pool[page] = np.zeros(backend.layout.page_bytes, np.uint8)
 
     def layout(leaf):
         return (leaf.shape, leaf.stride(), leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf
 
     def graph(starts):
-        works = [Work(TOKENS[start:], PAGES, start, 1, 1, GREEDY) for start in starts]
+        works = [Work(TOKENS[start:], tables_of(backend), start, 1, 1, GREEDY) for start in starts]
         with machine.recording() as staging:
             batch = backend._staging.stage(works, len(pool))
         assert [event.pinned for event in staging if event.kind == "upload"] == [True]

@@ -11,17 +11,34 @@ import torch
 from triton.runtime.jit import KernelInterface
 
 from kvell.kernels import cuda
-from tests.models.test_families import SIZES, write
+from tests.models.test_families import FAMILIES, SIZES, write
 
 SHARED_BYTES = 99 << 10  # what one program may have on the smallest Ampere and Ada GPUs
+WIDE = SIZES | {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
+REAL_HEADS = {
+    "mixtral": {"head_dim": 128},
+    "gpt_oss": {"head_dim": 64},
+    "gemma4, shared KV": {"head_dim": 256, "global_head_dim": 512, "hidden_size_per_layer_input": 32},
+    "deepseek_v3": {
+        "moe_intermediate_size": 128,
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 128,
+        "num_key_value_heads": 8,
+    },
+}
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
-def test_every_kernel_compiles_and_serving_needs_only_those_of_the_warm_up(architecture, tmp_path, tiny_model):
-    sizes = SIZES | {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 128}
-    model = write("mixtral", tmp_path / "model", tiny_model, torch.bfloat16, sizes)
+def test_every_kernel_compiles_and_serving_needs_only_those_of_the_warm_up(
+    architecture, tmp_path, tiny_model, monkeypatch
+):
+    models = []
+    for name, heads in REAL_HEADS.items():
+        monkeypatch.setitem(FAMILIES, name, (FAMILIES[name][0], FAMILIES[name][1] | heads))
+        models.append(write(name, tmp_path / name, tiny_model, torch.bfloat16, WIDE))
     done = subprocess.run(
-        [sys.executable, "-m", "tests.gpu.compile_kernels", str(architecture), model],
+        [sys.executable, "-m", "tests.gpu.compile_kernels", str(architecture), *models],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path / "triton")},
         cwd=Path(__file__).parents[2],
         capture_output=True,
