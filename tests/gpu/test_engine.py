@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import LlamaForCausalLM  # not `Auto`, whose late imports fail on the pretend GPU
 
 from kvell import LLM, ModelError, OptionError, SamplingParams
 from kvell.engine.core import Engine
@@ -79,7 +79,7 @@ def test_the_speculative_library_runs_on_a_gpu_s_weights(gpu, half_model):
         ids = model.generate(np.concatenate([ids, [PROMPT[10:40]]], axis=1), 1)  # outgrows its first pool
         got = model.past_probs, model.past_key_values[1][0]
     with torch.no_grad():
-        wanted = AutoModelForCausalLM.from_pretrained(half_model, dtype=torch.float32)(torch.tensor(ids[:, :-1]))
+        wanted = LlamaForCausalLM.from_pretrained(half_model, dtype=torch.float32)(torch.tensor(ids[:, :-1]))
     np.testing.assert_allclose(got[0], wanted.logits.softmax(-1), atol=0.01)
     np.testing.assert_allclose(got[1], wanted.past_key_values.layers[1].keys, atol=0.03)
 
