@@ -264,7 +264,7 @@ def test_an_llm_needs_no_torch(folder):
 
 
 def test_the_documented_examples_pass_their_own_assertions(folder):
-    page = (Path(__file__).parents[2] / "docs" / "speculative-sampling.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "library" / "speculative-sampling.md").read_text()
     examples = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     assert examples
     exec(re.sub(r'"HuggingFaceTB/[^"]*"', repr(str(folder)), examples), {})

@@ -18,7 +18,7 @@ from tests.transfer.support import DESC, LISTEN, LONG, at, cluster, eventually, 
 
 
 def test_the_documented_examples_pass_their_own_assertions():
-    page = Path(__file__).parents[2] / "docs" / "transfer.md"
+    page = Path(__file__).parents[2] / "docs" / "library" / "transfer.md"
     examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert examples
     exec("\n".join(examples), {})

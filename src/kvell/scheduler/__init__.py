@@ -1,7 +1,7 @@
 """Which tokens run next, and in which pages.
 
 The modules here are pure policy: no model and no tensors. The public names let an outside runner drive that policy;
-docs/scheduler.md describes them.
+docs/library/scheduler.md describes them.
 """
 
 from importlib import import_module

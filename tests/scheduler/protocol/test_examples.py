@@ -13,6 +13,6 @@ def test_the_outside_runner_answers_and_shares_the_system_prompt():
 
 
 def test_the_documented_example_passes_its_own_assertions():
-    page = Path(__file__).parents[3] / "docs" / "scheduler.md"
+    page = Path(__file__).parents[3] / "docs" / "library" / "scheduler.md"
     [example] = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     exec(example, {})
