@@ -28,7 +28,8 @@ def rope_section(config: Settings) -> Settings:
 def score_gain(config: Settings) -> float:
     """What latent attention multiplies its scores by under YaRN."""
     scaling = rope_section(config)
-    if not scaling.values.get("mscale_all_dim") or "factor" not in scaling:
+    unscaled = scaling.values.get("rope_type", scaling.values.get("type")) == "default"
+    if unscaled or not scaling.values.get("mscale_all_dim") or "factor" not in scaling:
         return 1.0
     return _stretch_gain(scaling.between("mscale_all_dim", 0, 100), scaling.positive("factor")) ** 2
 

@@ -13,6 +13,7 @@ from kvell.errors import ModelError
 
 FETCH_AGAIN = "download or copy the file again"
 _LARGEST_COUNT = 2**31 - 1  # kernels index with 32 bits
+_LARGEST_FLOAT = 3e38
 
 
 def unreadable(path: Path, error: OSError) -> ModelError:
@@ -96,7 +97,10 @@ class Settings:
         return int(self.get(key, default, allowed, f"a whole number from {minimum} to {_LARGEST_COUNT}"))
 
     def positive(self, key: str, default: float | None = None) -> float:
-        return float(self.get(key, default, lambda value: is_number(value) and value > 0, "a number above 0"))
+        def allowed(value: Any) -> bool:
+            return is_number(value) and 1 / _LARGEST_FLOAT < value < _LARGEST_FLOAT
+
+        return float(self.get(key, default, allowed, "a number above 0 that float32 can hold"))
 
     def between(self, key: str, low: float, high: float) -> float:
         expected = f"a number from {low} to {high}"

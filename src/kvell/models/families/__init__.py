@@ -15,6 +15,8 @@ from kvell.program.blocks import Program
 _MISTRAL = {"num_key_value_heads": 8, "sliding_window": 4096}
 _QWEN = {"sliding_window": 4096}
 _MINISTRAL3 = {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 262144, "rms_norm_eps": 1e-5}
+_MINISTRAL3_ROPE = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 16384}
+_MINISTRAL3_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 _PHI3 = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
 _SMOLLM3 = {"num_key_value_heads": 4, "max_position_embeddings": 32768, "rope_theta": 2e6, "tie_word_embeddings": True}
 _GLM = {"head_dim": 128, "num_key_value_heads": 2, "partial_rotary_factor": 0.5, "rms_norm_eps": 1.5625e-7}
@@ -35,7 +37,7 @@ FAMILIES: dict[str, tuple[Callable[[Parts], Program], Mapping[str, object]]] = {
     "kimi_k2": (deepseek.deepseek_v3, deepseek.DEEPSEEK_DEFAULTS),
     "llama": (llama.llama, {}),
     "ministral": (llama.mistral, _MISTRAL | {"max_position_embeddings": 131072}),
-    "ministral3": (llama.ministral3, _MINISTRAL3),
+    "ministral3": (llama.ministral3, _MINISTRAL3 | {"rope_parameters": _MINISTRAL3_ROPE}),
     "mistral": (llama.mistral, _MISTRAL),
     "mixtral": (llama.mixtral, _MISTRAL | {"sliding_window": None, "rope_theta": 1e6, "rms_norm_eps": 1e-5}),
     "phi3": (llama.phi3, _PHI3),
@@ -92,6 +94,8 @@ def describe(config: Settings, weights: Checkpoint | None = None, served_context
     if classes and not any(str(name).endswith(("ForCausalLM", "ForConditionalGeneration")) for name in classes):
         raise config.unsupported("architectures", "a text-generation head (...ForCausalLM)")
     family, defaults = FAMILIES[kind]
+    if "rope_parameters" not in text:  # for this key, a null also stands for the family's default
+        text = text.with_values(rope_parameters=defaults.get("rope_parameters"))
     parts = Parts(text.with_defaults(**defaults), weights or Outline(config), served_context)
     return Description(family(parts), parts.config, bool(inner), parts.context_length, _refusal(parts))
 
@@ -104,6 +108,8 @@ def check_config(config: Settings) -> None:
 
 def _text_config(config: Settings, family: str) -> Settings:
     outer = {key: config.values[key] for key in ("eos_token_id", *_STORAGE_KEYS) if key in config}
+    if config.text("model_type") == "gemma3":  # transformers caps the logits of a Gemma 3 only if it is text alone
+        outer["final_logit_softcapping"] = None
     tied = config.flag("tie_word_embeddings", True)  # the outer model has the head
     return config.section("text_config").with_defaults(model_type=family).with_values(**outer, tie_word_embeddings=tied)
 

@@ -14,7 +14,8 @@ from kvell.models.rope import score_gain
 from kvell.models.views import Transposed
 from kvell.program.blocks import Block, LatentAttention, Linear, Parallel, Program, Rope
 
-_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
+# Flags that are on by default are listed here, since transformers takes a null for false.
+_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "rope_interleave": True, "norm_topk_prob": True}
 DEEPSEEK_DEFAULTS = _LATENT | {
     "q_lora_rank": 1536,
     "qk_nope_head_dim": 128,
@@ -26,6 +27,7 @@ DEEPSEEK_DEFAULTS = _LATENT | {
     "routed_scaling_factor": 2.5,
 }
 GLM_DEFAULTS = {
+    "norm_topk_prob": True,
     "partial_rotary_factor": 0.5,
     "num_key_value_heads": 8,
     "max_position_embeddings": 131072,
@@ -47,7 +49,7 @@ _RANK_UNIT = 32  # the kernels read values in runs of so many channels
 def deepseek_v3(parts: Parts) -> Program:
     config, blocks = parts.config, list[Block]()
     rope = parts.rope(head_width(config, "qk_rope_head_dim"))
-    rope, feed_forward = replace(rope, interleaved=config.flag("rope_interleave", True)), _feed_forward(parts)
+    rope, feed_forward = replace(rope, interleaved=config.flag("rope_interleave", False)), _feed_forward(parts)
     for layer in parts.layers:
         blocks += [_latent_attention(layer, rope), feed_forward(layer)]
     return parts.program(blocks)
@@ -104,9 +106,10 @@ def _feed_forward(parts: Parts) -> FeedForward:
     usual_kinds = ("dense" if layer.number < first else "sparse" for layer in parts.layers)
     kinds: Sequence[str] = parts.kinds("mlp_layer_types", ("dense", "sparse"), usual_kinds)
     scales = np.full(mixture.count, config.positive("routed_scaling_factor", 1.0), np.float32)
-    shared, renormalize = config.count("n_shared_experts", 1, minimum=0), config.flag("norm_topk_prob", True)
+    shared, renormalize = config.count("n_shared_experts", 1, minimum=0), config.flag("norm_topk_prob", False)
     # The layers after the last are a head for drafting.
-    drafting = range(min(len(parts.layers), config.count("num_nextn_predict_layers", 1, minimum=0)))
+    count_key = "num_nextn_predict_layers" if "num_nextn_predict_layers" in config else "num_mtp_layers"
+    drafting = range(min(len(parts.layers), config.count(count_key, 1, minimum=0)))
     parts.weights.pass_over(*(f"model.layers.{len(parts.layers) + number}." for number in drafting))
 
     def feed_forward(layer: Layer) -> Block:

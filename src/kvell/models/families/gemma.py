@@ -51,6 +51,8 @@ def gemma4(parts: Parts) -> Program:
     config, blocks = parts.config, list[Block]()
     if config.values.get("use_bidirectional_attention") == "vision":  # within images only
         config.text("use_bidirectional_attention")
+    if config.section("rope_scaling").values:
+        raise config.unsupported("rope_scaling", "rope_parameters for each type of layer")
     windows = [*_windows(parts, 6)[:-1], 0]  # as in transformers, the last layer is global whatever the config says
     storing = len(windows) - config.count("num_kv_shared_layers", 0, minimum=0)
     if storing < 1 or {*windows} != {*windows[:storing]}:
@@ -75,7 +77,10 @@ def _windows(parts: Parts, period: int) -> list[int]:
 
 
 def _rope(parts: Parts, config: Settings, kind: str, head_dim: int) -> Rope:
-    own = config.section("rope_parameters").section(f"{kind}_attention").values | config.section("rope_scaling").values
+    by_kind = config.section("rope_parameters")
+    for key in sorted(by_kind.values.keys() - {"full_attention", "sliding_attention"}):
+        raise by_kind.unsupported(key, "rope_parameters for each type of layer")
+    own = by_kind.section(f"{kind}_attention").values | config.section("rope_scaling").values
     return parts.rope(head_dim, config.with_values(rope_parameters=own, rope_scaling=None))
 
 
@@ -88,6 +93,7 @@ def _program(parts: Parts, blocks: list[Block]) -> Program:
     config = parts.config
     if config.text("hidden_activation", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
         raise config.unsupported("hidden_activation", "gelu_pytorch_tanh")
+    config.text("hidden_act", "")  # some fine-tunes set it, and it has no effect in these families
     cap = config.positive("final_logit_softcapping") if "final_logit_softcapping" in config else 0.0
     return parts.program(blocks, embedding_gain=parts.hidden**0.5, logit_cap=cap)
 
@@ -97,6 +103,8 @@ def _gemma4_attention(layer: Layer, window: int, source: int | None) -> Block:
     keys_are_values = not window and config.flag("attention_k_eq_v", False)
     shape = Heads.of(config.with_values(**_own_shape(layer, window, keys_are_values)))
     if source is not None:
+        if shape != Heads.of(config.with_values(**_own_shape(parts.layers[source], window, keys_are_values))):
+            raise config.unsupported("per_layer_config", "the same heads in layers that share KV")
         parts.weights.pass_over(f"{layer.name}.self_attn.k_", f"{layer.name}.self_attn.v_")
     return layer.attention(
         shape,

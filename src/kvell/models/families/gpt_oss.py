@@ -63,7 +63,10 @@ def _stack(layer: Layer, name: str, count: int, outputs: int, inputs: int) -> li
     weights, name = layer.parts.weights, f"{layer.name}.mlp.experts.{name}"
     if not weights.among(f"{name}_blocks"):
         return [*map(Transposed, weights.take(name, count, inputs, outputs).split([inputs] * count))]
-    shape = count, outputs, -(-inputs // MXFP4_BLOCK)
+    if inputs % MXFP4_BLOCK:
+        key = "hidden_size" if inputs == layer.parts.hidden else "intermediate_size"
+        raise layer.parts.config.invalid(key, f"a multiple of {MXFP4_BLOCK}, for MXFP4 weights")
+    shape = count, outputs, inputs // MXFP4_BLOCK
     blocks = weights.take(f"{name}_blocks", *shape, MXFP4_BLOCK // 2, types=("U8",))
     scales = weights.take(f"{name}_scales", *shape, types=("U8",))
     return [*map(Mxfp4, blocks.split([outputs] * count), scales.split([outputs] * count))]
