@@ -254,7 +254,7 @@ def test_minus_one_is_a_random_seed(server):
     assert len({answer(server, "completions", temperature=5, seed=-1) for _ in range(3)}) > 1
 
 
-@pytest.mark.parametrize("fields", [{"max_tokens": -1}, {"max_tokens": None, "n_predict": -1}])
+@pytest.mark.parametrize("fields", [{"max_tokens": -1}, *({"max_tokens": None, "n_predict": n} for n in (-1, -2))])
 def test_minus_one_is_no_limit(server, fields):
     assert generate(server, prompt=[9] * (CONTEXT - 20), ignore_eos=True, **fields)["usage"]["completion_tokens"] == 20
 

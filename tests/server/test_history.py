@@ -104,9 +104,34 @@ def test_an_image_is_the_same_note_in_all_three_and_is_logged_once(server):
 
 
 @pytest.mark.parametrize(
+    ("result", "text"),
+    [
+        *((data, json.dumps(data)) for data in (3, False, {}, {"ok": 1}, [1, 2], [{"id": 1, "name": None}])),
+        ({"text": "Hi", "lang": "en"}, '{"text": "Hi", "lang": "en"}'),
+        ({"type": "text", "size": 3}, '{"type": "text", "size": 3}'),
+        ({"type": "text", "text": "Hi"}, "Hi"),
+        (["a", {"type": "text", "text": None}, {"text": "b"}], "a\n\nb"),
+        ([{"type": "file", "name": "a.py"}], "[document a.py omitted: this model reads only text]"),
+    ],
+)
+def test_what_a_tool_returned_is_the_same_text_in_all_three(server, result, text):
+    wanted = chat_prompt(server, *chat_round("open", {}, text))
+    assert chat_prompt(server, *chat_round("open", {}, result)) == wanted
+    assert prompt(server, MESSAGES, messages=anthropic_round(content=result)) == wanted
+    call = {"type": "function_call", "call_id": "c1", "name": "open", "arguments": "{}"}
+    output = {"type": "function_call_output", "call_id": "c1", "output": result}
+    assert prompt(server, RESPONSES, input=[HI, call, output]) == wanted
+
+
+def test_a_call_without_a_name_is_replayed_with_an_empty_one(server):
+    assert chat_prompt(server, *chat_round(None, {}, "ok")) == chat_prompt(server, *chat_round("", {}, "ok"))
+
+
+@pytest.mark.parametrize(
     ("block", "text"),
     [
         (IMAGE, NO_IMAGE),
+        ({"type": "mcp_tool_use", "id": "m1", "input": {"id": 7}}, '[mcp_tool_use: {"input": {"id": 7}}]'),
         ({"type": "document", "title": "T", "source": {"type": "base64", "data": PNG}}, "[document T omitted"),
         ({"type": "document", "title": "T", "source": {"type": "text", "data": "Words."}}, "T\nWords."),
         (

@@ -15,6 +15,7 @@ from kvell.sampling.params import RANGES
 from kvell.server.fields import Api
 
 NO_LIMIT = -1  # of tokens, as llama.cpp writes it
+_UNTIL_FULL = -2  # llama.cpp's for the end of the context, where every output ends here
 MAX_TOOLS = 4096
 
 
@@ -139,7 +140,7 @@ class GenerationFields(Body, SamplingFields):
     # llama.cpp's names
     grammar: str | None = None
     json_schema: Any = None
-    n_predict: Limit | None = None
+    n_predict: Annotated[Limit, BeforeValidator(lambda n: NO_LIMIT if n == _UNTIL_FULL else n)] | None = None
     repeat_penalty: Annotated[float, _range("repetition_penalty"), BeforeValidator(_not_boolean)] | None = None
 
 

@@ -27,7 +27,9 @@ _MEDIA = {  # by a word of the part's type
     "document": "document",
     "upload": "document",
 }
-_BOOKKEEPING = re.compile(r"type|id|.*_id|encrypted_.*|signature|fingerprint|caller|agent|.*cache_(control|breakpoint)")
+_OPAQUE = re.compile(r"encrypted_.*|.*cache_(control|breakpoint)")
+# Only an entry's own fields. Further in, these names are a tool's data.
+_BOOKKEEPING = re.compile(r"type|id|.*_id|signature|fingerprint|caller|agent")
 _ENCODED = re.compile(r"(data:[^,]{0,100},)?[\w+/=-]{256}")  # how base64 begins
 _MOST_WARNINGS = 64
 _warned: set[str] = set()
@@ -45,6 +47,16 @@ def normalise(messages: Sequence[Mapping[str, Any]], *, keep_developer_role: boo
     return result
 
 
+def result_parts(result: object) -> object:
+    """A tool's result as a list of parts, or text. Clients also send what the tool returned, in place of its JSON."""
+    if result is None or isinstance(result, str):
+        return result
+    items = result if isinstance(result, list | tuple) else [result]
+    if all(map(_is_part, items)):
+        return items
+    return json.dumps(_readable(result, outermost=False), ensure_ascii=False, default=str)
+
+
 def part_note(part: Mapping[str, Any]) -> str:
     """What the model is told of a part that is not text. The same part always gives the same note, for the cache."""
     kind = str(part.get("type"))
@@ -52,7 +64,7 @@ def part_note(part: Mapping[str, Any]) -> str:
         return note(part)
     warn_once(f"A request has {medium} content, which the model cannot read; a note takes its place in the prompt")
     inner = part.get("file")
-    name = part.get("title") or (inner if isinstance(inner, Mapping) else part).get("filename")
+    name = part.get("title") or part.get("name") or (inner if isinstance(inner, Mapping) else part).get("filename")
     named = f" {name:.200}" if isinstance(name, str) else ""
     return f"[{medium}{named} omitted: this model reads only text]"
 
@@ -77,7 +89,8 @@ def _readable(value: Any, outermost: bool = True) -> Any:
         kept = (
             (name, inner)
             for name, inner in value.items()
-            if inner is not None and ((name == "type" and not outermost) or not _BOOKKEEPING.fullmatch(str(name)))
+            if not _OPAQUE.fullmatch(str(name))
+            and not (outermost and (inner is None or _BOOKKEEPING.fullmatch(str(name))))
         )
         return {str(name): _readable(inner, outermost=False) for name, inner in kept}
     if isinstance(value, list | tuple):
@@ -108,7 +121,8 @@ def _message(given: object, where: str) -> Message:
         raise _invalid(f"{where}.content", "is required")
     if "content" not in message:  # an answer that was a refusal, or spoken
         message["content"] = message.get("refusal") or ([{"type": "audio"}] if "audio" in message else "")
-    message["content"] = _content(message["content"], f"{where}.content")
+    content = result_parts(message["content"]) if role in ("tool", "function") else message["content"]
+    message["content"] = _content(content, f"{where}.content")
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise _invalid(f"{where}.tool_calls", "must be a list")
@@ -130,23 +144,40 @@ def _part_text(part: object, where: str) -> str:
         return part
     if not isinstance(part, Mapping):
         raise _invalid(where, 'must be an object such as {"type": "text", "text": "Hello"}')
-    kind = str(part.get("type") or ("text" if "text" in part else next(iter(part), "text")))  # vLLM lets it be left out
+    kind = _part_type(part)
     if kind not in _TEXT_FIELD_OF_PART:
         return part_note({**part, "type": kind})
     field = _TEXT_FIELD_OF_PART[kind]
-    if not isinstance(text := part.get(field), str):
+    if field not in part or not isinstance(text := part[field], str | None):
         raise _invalid(f"{where}.{field}", "must be a string")
-    return text
+    return text or ""
+
+
+def _is_part(item: object) -> bool:
+    checkpoint()
+    if not isinstance(item, Mapping):
+        return isinstance(item, str)
+    if (kind := _part_type(item)) in _TEXT_FIELD_OF_PART:
+        return isinstance(item.get(_TEXT_FIELD_OF_PART[kind], 0), str | None) and ("type" in item or len(item) == 1)
+    return isinstance(item.get("type"), str) or kind.endswith(("image_url", "audio_url", "video_url"))
+
+
+def _part_type(part: object) -> str:
+    """vLLM lets it be left out."""
+    if not isinstance(part, Mapping):
+        return ""
+    return str(part.get("type") or ("text" if "text" in part else next(iter(part), "text")))
 
 
 def _tool_call(call: object, where: str) -> dict[str, Any]:
     if isinstance(call, Mapping) and isinstance(custom := call.get("custom"), Mapping):
         # As the model wrote it: a custom tool is offered as a function of one argument.
-        function: Any = {"name": custom.get("name"), "arguments": {"input": custom.get("input") or ""}}
+        function: Any = {"name": custom.get("name") or "", "arguments": {"input": custom.get("input") or ""}}
         return {"id": call.get("id"), "type": "function", "function": function}
     if not isinstance(call, Mapping) or not isinstance(function := call.get("function"), Mapping):
         raise _invalid(where, "must be an object with a function")
-    return {**call, "function": {**function, "arguments": _arguments(function.get("arguments") or {})}}
+    name, arguments = function.get("name") or "", _arguments(function.get("arguments") or {})
+    return {**call, "function": {**function, "name": name, "arguments": arguments}}
 
 
 def _arguments(arguments: object) -> object:

@@ -16,7 +16,7 @@ from kvell.server.messages.writer import MessageWriter
 from kvell.server.schemas import BlocksBody, ChatBody, Fields, Items, Limit, ResponseFormat, Tools
 from kvell.server.translate import renamed
 from kvell.server.wire import Json, dump
-from kvell.text.messages import part_note
+from kvell.text.messages import part_note, result_parts
 
 # One coding agent opens its system text with this line. It differs in each call, so no prefix would ever be reused.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -30,9 +30,7 @@ _TOOL_NEWS = {
 
 
 def _as_blocks(content: object) -> object:
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    return [content] if isinstance(content, dict) else content
+    return [content] if isinstance(content, str | dict) else content
 
 
 def _text_of(block: Any) -> str:
@@ -54,14 +52,14 @@ def _text_of(block: Any) -> str:
 
 
 def _text_unless(kinds: tuple[str, ...], block: Any) -> Any:
-    if isinstance(block, dict) and block.get("type") not in (*kinds, None):
+    if isinstance(block, str) or (isinstance(block, dict) and block.get("type") not in (*kinds, None)):
         return {"type": "text", "text": _text_of(block)}
     return block
 
 
 class TextBlock(Fields):
     type: str = "text"
-    text: str
+    text: str = ""
 
     @model_validator(mode="before")
     @classmethod
@@ -96,7 +94,7 @@ class ContentBlock(Fields):
     name: str = ""
     input: Any = Field(default_factory=dict)
     tool_use_id: str = ""
-    content: Text = Field(default_factory=list)
+    content: Annotated[Text, BeforeValidator(result_parts)] = Field(default_factory=list)
     is_error: bool = False
     status: str = ""
     tool: ChangedTool | None = None

@@ -15,7 +15,7 @@ from kvell.server.responses.writer import ResponseWriter
 from kvell.server.schemas import BlocksBody, ChatBody, Fields, Items, Limit, ResponseFormat, Tools
 from kvell.server.translate import renamed
 from kvell.server.wire import Json
-from kvell.text.messages import note, part_note, warn_once
+from kvell.text.messages import note, part_note, result_parts, warn_once
 
 _ECHOED = (
     "instructions",
@@ -35,7 +35,7 @@ _LEFT_OUT = ("item_reference", "compaction_trigger", "reasoning_deadline", "mcp_
 
 
 def _as_parts(content: object) -> object:
-    return [{"text": content}] if isinstance(content, str) else [content] if isinstance(content, dict) else content
+    return [content] if isinstance(content, str | dict) else content
 
 
 def _as_items(given: object) -> object:
@@ -52,7 +52,7 @@ class TextPart(Fields):
     def _note_others(cls, part: Any) -> Any:
         if isinstance(part, dict) and part.get("type") not in (*_TEXT_PARTS, None):
             return {"text": part_note(part)}
-        return part
+        return {"text": part} if isinstance(part, str) else part
 
 
 Parts = Annotated[Items[TextPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart])]
@@ -80,7 +80,7 @@ class InputItem(Fields):
     name: str = ""
     arguments: Any = ""
     input: str = ""
-    output: Parts = Field(default_factory=list)
+    output: Annotated[Parts, BeforeValidator(result_parts)] = Field(default_factory=list)
     tools: Tools[ResponsesTool] | ToolUpdate | None = None
     text: TextConfig | None = None
     reasoning: ReasoningConfig | None = None
