@@ -28,7 +28,7 @@ def test_the_import_is_light():
     script = "import sys, numpy; old = set(sys.modules); import kvell.transfer; print(*set(sys.modules) - old)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     ours = {name for name in loaded if name.split(".")[0] not in {*sys.stdlib_module_names, "numpy"}}
-    assert {name for name in ours if not name.startswith("kvell.transfer")} == {"kvell", "kvell.errors"}
+    assert {name for name in ours if not name.startswith("kvell.transfer")} == {"kvell", "kvell.errors", "kvell.ranges"}
 
 
 def test_errors_are_kvell_errors_that_can_cross_processes():

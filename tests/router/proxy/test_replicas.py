@@ -81,7 +81,7 @@ def test_tenants_and_salts_are_routed_to_their_own_pages(model, cluster_key):
         for number, (key, salt) in enumerate(callers):
             chat((a, b)[number % 2], messages, key, cache_salt=salt)
         with over(a, b, flags=cluster_key) as router:
-            blocks(router, 4 * 6)
+            blocks(router, 4 * 7)  # one of each is read ahead, for the next turn
             for number, (key, salt) in enumerate(callers):
                 answer = chat(router, messages, key, cache_salt=salt)
                 assert (answer.replica, answer.cached) == ((a, b)[number % 2].url, 192)

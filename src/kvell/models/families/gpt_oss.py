@@ -63,9 +63,9 @@ def _stack(layer: Layer, name: str, count: int, outputs: int, inputs: int) -> li
     weights, name = layer.parts.weights, f"{layer.name}.mlp.experts.{name}"
     if not weights.among(f"{name}_blocks"):
         return [*map(Transposed, weights.take(name, count, inputs, outputs).split([inputs] * count))]
-    if inputs % MXFP4_BLOCK:
-        key = "hidden_size" if inputs == layer.parts.hidden else "intermediate_size"
-        raise layer.parts.config.invalid(key, f"a multiple of {MXFP4_BLOCK}, for MXFP4 weights")
+    for key in ("hidden_size", "intermediate_size"):
+        if layer.parts.config.count(key) % MXFP4_BLOCK:
+            raise layer.parts.config.invalid(key, f"a multiple of {MXFP4_BLOCK}, for MXFP4 weights")
     shape = count, outputs, inputs // MXFP4_BLOCK
     blocks = weights.take(f"{name}_blocks", *shape, MXFP4_BLOCK // 2, types=("U8",))
     scales = weights.take(f"{name}_scales", *shape, types=("U8",))
