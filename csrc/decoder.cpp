@@ -13,17 +13,28 @@ constexpr size_t kCopyBytes = 2 << 20;
 
 }  // namespace
 
-Decoder::Decoder(Cpu& cpu, std::optional<Format> format, const Weights& embedding, size_t tables, size_t page_elements)
-    : step_(cpu), format_(format), tables_(tables), page_elements_(page_elements), embedding_(keep(embedding)) {
+Decoder::Decoder(Cpu& cpu, std::optional<Format> format, const Weights& embedding, Pool layout)
+    : step_(cpu), format_(format), layout_(layout), embedding_(keep(embedding)) {
+  rehearse();
+}
+
+Decoder::Decoder(const Decoder& model, Pool layout)
+    : step_(model.cpu()), format_(model.format_), layout_(layout), embedding_(model.embedding_) {
+  rehearse();
+}
+
+void Decoder::rehearse() {
+  const size_t tables = layout_.tables;
   require(tables > 0, "a sequence needs a page table");
-  if (format) {
-    rehearsal_.tokens = typical_tokens(embedding.outputs, kPageTokens);
+  if (format_) {
+    rehearsal_.tokens = typical_tokens(embedding_.outputs, kPageTokens);
     rehearsal_.pages.resize(tables);
     std::iota(rehearsal_.pages.begin(), rehearsal_.pages.end(), 0);
-    rehearsal_.kv.resize(tables * page_elements);
+    rehearsal_.kv.resize(tables * layout_.page_elements);
     rehearsal_.spans = {{rehearsal_.tokens, rehearsal_.pages, 0, kPageTokens, 0, nullptr}};
   }
-  rehearsal_.pool = {rehearsal_.kv.data(), tables, page_elements, tables};
+  rehearsal_.pool = layout_;
+  rehearsal_.pool.data = rehearsal_.kv.data();
   step_.begin(rehearsal_.spans, rehearsal_.pool, embedding_);
 }
 
@@ -48,11 +59,22 @@ void Decoder::set_head(Norm norm, const Weights& head, float cap) {
   require(head.inputs == embedding_.inputs && head.outputs == embedding_.outputs,
           "the head does not fit the embedding");
   require(!head_ && step_.settled(), "the head comes once, after every sum is closed");
-  head_.emplace(cpu(), arena_, std::span(&head, 1), format_, Epilogue::store, std::move(norm), step_.hidden);
-  cap_ = cap;
+  head_.emplace(cpu(), arena_, std::span(&head, 1), format_, Epilogue::store, norm, step_.hidden);
+  finish(std::move(norm), cap);
+}
+
+void Decoder::share_head(Norm norm, const Decoder& model) {
+  require(!head_ && step_.settled() && model.head_ && model.embedding_.data == embedding_.data,
+          "a head is shared once, with the model that lent the embedding");
+  head_ = model.head_->after(norm);
+  finish(std::move(norm), model.cap_);
+}
+
+void Decoder::finish(Norm norm, float cap) {
+  norm_ = std::move(norm), cap_ = cap;
   rehearsal_ = {};
   step_.profile = {};
-  for (int thread = 0; thread < cpu().pool.size(); ++thread) samplers_.emplace_back(cpu().kernels, head.outputs);
+  for (int thread = 0; thread < cpu().pool.size(); ++thread) samplers_.emplace_back(cpu().kernels, head_->outputs());
 }
 
 size_t Decoder::weight_bytes() const {
@@ -64,18 +86,20 @@ size_t Decoder::weight_bytes() const {
 void Decoder::check(const Span& span, const Pool& pool) const {
   require(span.start >= 0 && span.count > 0 && span.outputs >= 0 && span.outputs <= span.count, "a span is malformed");
   const size_t end = size_t(span.start) + span.count, pages = divide_up(end, kPageTokens);
-  const size_t depth = span.pages.size() / tables_;
-  require(end <= span.tokens.size() && pages <= depth && span.pages.size() % tables_ == 0,
+  const size_t depth = span.pages.size() / pool.tables;
+  require(end <= span.tokens.size() && pages <= depth && span.pages.size() % pool.tables == 0,
           "a span reaches past its tokens or pages");
   const auto below = [](size_t limit) { return [=](int32_t index) { return size_t(index) < limit; }; };
   const auto known = below(embedding_.outputs);
-  for (size_t table = 0; table < tables_; ++table) {
+  for (size_t table = 0; table < pool.tables; ++table) {
     require(std::ranges::all_of(span.pages.subspan(table * depth, pages), below(pool.pages)),
             "a page is outside the pool");
   }
   require(std::ranges::all_of(span.tokens, known), "a token is outside the vocabulary");
   require(span.masks.size() % mask_words() == 0 && span.masks.size() <= span.outputs * mask_words(),
           "a span's masks do not fit");
+  require(span.given.empty() || span.given.size() == span.count * embedding_.inputs, "a span's given rows do not fit");
+  if (pool.state_pages) check_carry(span, pool);
   if (!span.outputs) return;
   const Sampling* sampling = span.sampling;
   require(sampling && size_t(sampling->prompt_tokens) <= span.tokens.size(), "a span with outputs needs its prompt");
@@ -84,21 +108,46 @@ void Decoder::check(const Span& span, const Pool& pool) const {
           "a stop or biased token is outside the vocabulary");
 }
 
-std::vector<Prediction> Decoder::step(std::span<const Span> spans, Pool pool, std::span<float> logits) {
+void Decoder::check_carry(const Span& span, const Pool& pool) const {
+  const auto [pages, settled, firm] = span.carry;
+  const int end = span.start + span.count;
+  require(0 <= settled && settled <= span.start && settled <= firm && firm <= end &&
+              std::max(span.start - settled, end - firm) <= kRecentRows,
+          "a span is too far from its state");
+  const bool lags = settled < span.start || firm < end;
+  require(pages.size() >= 2 * pool.state_pages + lags * pool.recent_pages &&
+              std::ranges::all_of(pages, [&](int32_t page) { return size_t(page) < pool.pages; }),
+          "a span lacks pages for its state, or has one outside the pool");
+}
+
+std::vector<Prediction> Decoder::step(std::span<const Span> spans, Pool pool, std::span<float> logits,
+                                      std::span<float> hidden) {
   require(head_.has_value(), "the model needs a head");
-  require(pool.page_elements == page_elements_, "the pool's pages do not fit the model");
-  pool.tables = tables_;
-  size_t outputs = 0;
-  for (const Span& span : spans) check(span, pool), outputs += span.outputs;
+  require(pool.page_elements == layout_.page_elements, "the pool's pages do not fit the model");
+  pool.tables = layout_.tables, pool.state_pages = layout_.state_pages, pool.recent_pages = layout_.recent_pages;
+  size_t outputs = 0, rows = 0;
+  for (const Span& span : spans) check(span, pool), outputs += span.outputs, rows += span.count;
+  const bool all_rows = hidden.size() == rows * embedding_.inputs;
+  require(all_rows || hidden.empty() || hidden.size() == outputs * embedding_.inputs, "hidden does not fit the spans");
   require(logits.empty() || logits.size() == outputs * head_->outputs(), "the logits do not fit the spans");
 
   step_.profile.start();
   step_.begin(spans, pool, embedding_);
   step_.profile.ran(Profile::embed);
   run(0, storing_blocks_);
-  step_.keep_output_rows();
+  if (!all_rows) step_.keep_output_rows();
   run(storing_blocks_, blocks_.size());
+  if (!hidden.empty()) copy_hidden(hidden);
+  if (all_rows) step_.keep_output_rows();
   return predict(logits);
+}
+
+void Decoder::copy_hidden(std::span<float> copy) {
+  const size_t width = embedding_.inputs;
+  cpu().pool.run(step_.hidden.count, [&](size_t row, int) {
+    std::copy_n(step_.hidden[row], width, &copy[row * width]);
+    cpu().kernels.norm_head(&copy[row * width], norm_->gain.data(), width, norm_->eps);
+  });
 }
 
 void Decoder::run(size_t first_block, size_t end_block) {

@@ -9,8 +9,10 @@ namespace kvell {
 
 class Decoder {
  public:
-  // A sequence has `tables` page tables, and a page has `page_elements`.
-  Decoder(Cpu& cpu, std::optional<Format> format, const Weights& embedding, size_t tables, size_t page_elements);
+  // Of `layout`, only the sizes for one sequence count.
+  Decoder(Cpu& cpu, std::optional<Format> format, const Weights& embedding, Pool layout);
+  // A drafting head, which borrows a model's embedding and output matrix.
+  Decoder(const Decoder& model, Pool layout);
 
   // A copy that lives as long as the decoder, so that overwriting the checkpoint cannot disturb a running server.
   Weights keep(const Weights& table);
@@ -24,10 +26,13 @@ class Decoder {
   }
   // With a cap above 0, logits become cap * tanh(logit / cap).
   void set_head(Norm norm, const Weights& head, float cap = 0);
+  void share_head(Norm norm, const Decoder& model);
 
   // One prediction per output row, in order. Throws, before writing anything, if an index is out of range.
   // Unless it is empty, `logits` [output rows][vocabulary] gets the rows' logits too.
-  std::vector<Prediction> step(std::span<const Span> spans, Pool pool, std::span<float> logits = {});
+  // Likewise `hidden` gets what the head multiplies: for the output rows, or for all if it has room for those.
+  std::vector<Prediction> step(std::span<const Span> spans, Pool pool, std::span<float> logits = {},
+                               std::span<float> hidden = {});
 
   Cpu& cpu() const { return step_.cpu; }
   const Profile& profile() const { return step_.profile; }
@@ -41,20 +46,25 @@ class Decoder {
     Pool pool{};
   };
 
+  void rehearse();
+  void finish(Norm norm, float cap);
   void append(std::unique_ptr<Block> block);
   size_t mask_words() const { return divide_up(embedding_.outputs, 32); }
   void check(const Span& span, const Pool& pool) const;
+  void check_carry(const Span& span, const Pool& pool) const;
+  void copy_hidden(std::span<float> copy);
   void run(size_t first_block, size_t end_block);
   std::vector<Prediction> predict(std::span<float> copy);
 
   Step step_;
   std::optional<Format> format_;
-  size_t tables_, page_elements_;
+  Pool layout_;
   Arena arena_;
   Weights embedding_;
   std::vector<std::unique_ptr<Block>> blocks_;
   size_t storing_blocks_ = 0;  // the leading blocks that every row must pass, since they store KV or lead to that
   bool storing_in_open_sum_ = false;
+  std::optional<Norm> norm_;
   std::optional<Matrix> head_;
   float cap_ = 0;
   Rehearsal rehearsal_;

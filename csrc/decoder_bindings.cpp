@@ -8,6 +8,7 @@
 #include "bindings.h"
 #include "blocks/attention.h"
 #include "blocks/feed_forward.h"
+#include "blocks/recurrent.h"
 #include "decoder.h"
 #include "repeat.h"
 
@@ -18,9 +19,11 @@ template <class T>
 using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using AnyMatrix = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using PoolArray = nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using LogitArray = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using FloatRows = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using CarryArgument = std::tuple<Vector<int32_t>, int, int>;
 using SpanArgument =
-    std::tuple<Vector<int32_t>, Vector<int32_t>, int, int, int, nb::handle, std::optional<Vector<uint32_t>>>;
+    std::tuple<Vector<int32_t>, Vector<int32_t>, int, int, int, nb::handle, std::optional<Vector<uint32_t>>,
+               std::optional<CarryArgument>, std::optional<Vector<float>>>;
 
 template <class T>
 std::span<const T> view(const Vector<T>& vector) {
@@ -70,6 +73,23 @@ class Fields {
     return {how.get<float>("slope"), how.get<float>("cubic"), how.get<float>("limit"), how.get<float>("shift")};
   }
   Place place() const { return {get<size_t>("table"), get<size_t>("offset")}; }
+  Convolution::Options convolution() const {
+    const Fields own = (*this)["convolution"];
+    const auto [earlier, channels, rates, heads, head_floats] =
+        get<std::tuple<size_t, size_t, size_t, size_t, size_t>>("state");
+    const auto numbers = get<Vector<int32_t>>("cells");
+    std::vector<Cell> cells;
+    for (size_t i = 0; i + 1 < numbers.size(); i += 2) cells.push_back({numbers(i), numbers(i + 1)});
+    return {own.floats("weight"), own.floats("bias"), channels, rates, heads, head_floats, cells};
+  }
+  Pool layout() const {
+    return {nullptr,
+            0,
+            get<size_t>("page_bytes") / sizeof(Half),
+            get<size_t>("tables"),
+            get<size_t>("pages"),
+            get<size_t>("recent")};
+  }
 
  private:
   nb::dict fields_;
@@ -102,7 +122,7 @@ void add_attention(Decoder& decoder, nb::dict given) {
       f.get<int>("window")};
   add<Attention>(decoder, f.norm("norm"), f.all_weights("inputs"), f["output"].weights(),
                  Attention::Options{shape, f.rope(), f.place(), f.maybe_norm("query_norm"), f.maybe_norm("key_norm"),
-                                    f.maybe_norm("value_norm"), f.floats("sinks"), growth, period});
+                                    f.maybe_norm("value_norm"), f.floats("sinks"), growth, period, f.has("gate")});
 }
 
 void add_latent_attention(Decoder& decoder, nb::dict given) {
@@ -122,16 +142,36 @@ void add_latent_attention(Decoder& decoder, nb::dict given) {
 
 void add_gated_mlp(Decoder& decoder, nb::dict given) {
   const Fields f(given);
-  add<GatedMlp>(decoder, f.norm("norm"), f["gate"].weights(), f["up"].weights(), f["down"].weights(), f.activation());
+  const auto share = f.has("share") ? std::optional(f["share"].weights()) : std::nullopt;
+  add<GatedMlp>(decoder, f.norm("norm"), f.all_weights("gate_up"), f["down"].weights(), f.activation(), share);
+}
+
+void add_recurrence(Decoder& decoder, nb::dict given) {
+  const Fields f(given);
+  const Recurrence::Options options{f.get<size_t>("key_heads"), f.get<size_t>("key_dim"), f.get<size_t>("value_dim"),
+                                    f.floats("step_bias"),      f.floats("decay_rates"),  f.floats("skip"),
+                                    f.norm("result_norm")};
+  add<Recurrence>(decoder, f.norm("norm"), f.all_weights("inputs"), f.all_weights("rates"), f.convolution(),
+                  f["output"].weights(), options);
+}
+
+void add_short_convolution(Decoder& decoder, nb::dict given) {
+  const Fields f(given);
+  add<ShortConvolution>(decoder, f.norm("norm"), f.all_weights("inputs"), f.convolution(), f["output"].weights());
+}
+
+void add_join(Decoder& decoder, nb::dict given) {
+  const Fields f(given);
+  add<Join>(decoder, f.norm("norm"), f.norm("given_norm"), f["output"].weights());
 }
 
 void add_experts(Decoder& decoder, nb::dict given) {
   const Fields f(given);
-  const Routing routing{f.get<bool>("renormalize"), f.floats("sigmoid_bias"), f.get<size_t>("groups"),
-                        f.get<size_t>("kept_groups"), f.floats("scales")};
+  const Routing routing{f.get<bool>("renormalize"),   f.floats("sigmoid_bias"), f.get<size_t>("groups"),
+                        f.get<size_t>("kept_groups"), f.floats("scales"),       f.get<float>("sum_bias")};
   add<RoutedExperts>(decoder, f.norm(f.has("router_norm") ? "router_norm" : "norm"), f["router"].weights(),
                      f.get<size_t>("chosen"), routing, f.norm("norm"), f.all_weights("gate_up"), f.all_weights("downs"),
-                     f.activation());
+                     f.activation(), f.all_weights("around"));
 }
 
 void add_layer_embedding(Decoder& decoder, nb::dict given) {
@@ -150,16 +190,20 @@ void set_head(Decoder& decoder, nb::dict given) {
 }
 
 nb::list step(Decoder& decoder, const std::vector<SpanArgument>& arguments, const PoolArray& pages,
-              const std::optional<LogitArray>& logits) {
+              const std::optional<FloatRows>& logits, const std::optional<FloatRows>& hidden) {
   std::vector<Span> spans;
-  for (const auto& [tokens, table, start, count, outputs, sampling, masks] : arguments) {
+  for (const auto& [tokens, table, start, count, outputs, sampling, masks, carry, given] : arguments) {
     spans.push_back({view(tokens), view(table), start, count, outputs, nb::cast<const Sampling*>(sampling)});
     if (masks) spans.back().masks = view(*masks);
+    if (carry) spans.back().carry = {view(std::get<0>(*carry)), std::get<1>(*carry), std::get<2>(*carry)};
+    if (given) spans.back().given = view(*given);
   }
   const Pool pool{reinterpret_cast<Half*>(pages.data()), pages.shape(0), pages.shape(1) / sizeof(Half)};
-  const std::span<float> rows = logits ? std::span(logits->data(), logits->size()) : std::span<float>();
+  const auto all_of = [](const auto& rows) {
+    return rows ? std::span(rows->data(), rows->size()) : std::span<float>();
+  };
   const std::vector<Prediction> predictions =
-      without_gil(decoder.cpu(), [&] { return decoder.step(spans, pool, rows); });
+      without_gil(decoder.cpu(), [&] { return decoder.step(spans, pool, all_of(logits), all_of(hidden)); });
 
   nb::list by_span;
   const Prediction* next = predictions.data();
@@ -211,9 +255,17 @@ void bind_decoder(nb::module_& module) {
   nb::class_<Decoder>(module, "Decoder")
       .def(
           "__init__",
-          [](Decoder* self, Cpu& cpu, const std::string& quant, nb::dict embedding, size_t tables, size_t elements) {
+          [](Decoder* self, Cpu& cpu, const std::string& quant, nb::dict embedding, nb::dict layout) {
             const Weights table = Fields(embedding).weights();
-            without_gil(cpu, [&] { new (self) Decoder(cpu, format_named(quant), table, tables, elements); });
+            const Pool sizes = Fields(layout).layout();
+            without_gil(cpu, [&] { new (self) Decoder(cpu, format_named(quant), table, sizes); });
+          },
+          nb::keep_alive<1, 2>())
+      .def(
+          "__init__",
+          [](Decoder* self, const Decoder& model, nb::dict layout) {
+            const Pool sizes = Fields(layout).layout();
+            without_gil(model.cpu(), [&] { new (self) Decoder(model, sizes); });
           },
           nb::keep_alive<1, 2>())
       .def(
@@ -225,6 +277,9 @@ void bind_decoder(nb::module_& module) {
           nb::keep_alive<0, 1>())
       .def("add_attention", add_attention)
       .def("add_latent_attention", add_latent_attention)
+      .def("add_recurrence", add_recurrence)
+      .def("add_short_convolution", add_short_convolution)
+      .def("add_join", add_join)
       .def("add_gated_mlp", add_gated_mlp)
       .def("add_experts", add_experts)
       .def("add_layer_embedding", add_layer_embedding)
@@ -232,7 +287,9 @@ void bind_decoder(nb::module_& module) {
       .def("open_sum", [](Decoder& self) { add<OpenSum>(self); })
       .def("close_sum", [](Decoder& self, nb::dict given) { add<CloseSum>(self, Fields(given).maybe_norm("after")); })
       .def("set_head", set_head)
-      .def("step", step, "spans"_a, "pool"_a, "logits"_a.noconvert() = nb::none())
+      .def("share_head", [](Decoder& self, nb::dict given,
+                            const Decoder& model) { self.share_head(Fields(given).norm("norm"), model); })
+      .def("step", step, "spans"_a, "pool"_a, "logits"_a.noconvert() = nb::none(), "hidden"_a.noconvert() = nb::none())
       .def("op_seconds", op_seconds)
       .def_prop_ro("weight_bytes", &Decoder::weight_bytes);
 }

@@ -61,7 +61,7 @@ void choose_experts(const Kernels& kernels, float* logits, size_t experts, const
     rank(merits, experts, chosen);
   }
   if (routing.renormalize) {
-    total = routing.sigmoid_bias.empty() ? 0 : 1e-20f;  // sigmoids can all be zero
+    total = routing.sigmoid_bias.empty() ? 0 : routing.sum_bias;
     for (const Assignment& each : chosen) total += logits[each.expert];
   }
   for (Assignment& each : chosen) {
@@ -73,7 +73,8 @@ void choose_experts(const Kernels& kernels, float* logits, size_t experts, const
 Experts::Experts(Cpu& cpu, Arena& arena, std::span<const Weights> gate_up, std::span<const Weights> down,
                  std::optional<Format> format, std::optional<Norm> norm, Rows sample, Activation activation)
     : count_(down.size()),
-      gate_up_(cpu, arena, gate_up, format, Epilogue::gate, std::move(norm), sample, count_, activation),
+      gate_up_(cpu, arena, gate_up, format, gate_up.size() == count_ ? Epilogue::square : Epilogue::gate,
+               std::move(norm), sample, count_, activation),
       down_(cpu, arena, down, format, Epilogue::store, {}, {}, count_) {
   if (down_.inputs() != gate_up_.outputs() || down_.outputs() != gate_up_.inputs()) {
     throw std::invalid_argument("the experts' matrices do not fit each other");

@@ -16,6 +16,7 @@ struct Routing {
   std::vector<float> sigmoid_bias = {};  // empty for a softmax
   size_t groups = 1, kept_groups = 1;
   std::vector<float> scales = {};  // empty for 1
+  float sum_bias = 1e-20f;
 
   // The floats that `choose_experts` needs, logits included.
   size_t room(size_t experts) const { return round_up(experts, 16) + (sigmoid_bias.empty() ? 0 : experts + groups); }
@@ -33,7 +34,7 @@ class Experts {
     std::vector<uint32_t> sources, places, ends;
   };
 
-  // `gate_up` has two entries per expert, and `down` one. The rest is as for a Matrix.
+  // `gate_up` has two entries per expert, or one for relu², and `down` has one. The rest is as for a Matrix.
   Experts(Cpu& cpu, Arena& arena, std::span<const Weights> gate_up, std::span<const Weights> down,
           std::optional<Format> format, std::optional<Norm> norm, Rows sample = {}, Activation activation = {});
 

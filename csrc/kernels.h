@@ -8,7 +8,8 @@ namespace kvell {
 enum class Epilogue {
   store,
   add,
-  gate,  // the panel holds 16 gate and 16 up outputs; store their Activation
+  gate,    // the panel holds 16 gate and 16 up outputs; store their Activation
+  square,  // store relu(output)²
 };
 
 // g * sigmoid(g * (slope + cubic * g²)) * (u + shift), with g = min(gate, limit) and u = up within ±limit.
@@ -50,6 +51,22 @@ struct SegmentVisit {
   float* states;                        // [rows][state_floats(value_dim)], overwritten
 };
 
+// One head's state [key_dim][value_dim], through some tokens in turn. For each: state *= decay, then
+// state += key ⊗ strength * (value - stateᵀkey, or the value alone), and the result is stateᵀquery.
+struct Scan {
+  int key_dim, value_dim, tokens;
+  bool erases;  // whether stateᵀkey is subtracted
+  const float *queries, *keys, *values, *decays, *strengths;
+  size_t stride;        // from one token to the next, in all five
+  const float* source;  // null for zeros
+  float* target;        // null, or gets the state after `firm` tokens. It may be `source`
+  int firm;
+  float* results;
+  size_t result_stride;
+  float* tile;  // scratch for key_dim * kScanColumns
+};
+constexpr int kScanColumns = 32;
+
 struct Kernels {
   const char* name;
   bool fused;  // whether multiply-add rounds once. All tables that agree on this give the same bits
@@ -80,6 +97,13 @@ struct Kernels {
   void (*visit)(const SegmentVisit& visit);
   // Folds the states of a later segment into `states`.
   void (*merge)(float* states, const float* later, int rows, int value_dim);
+
+  // out = bias + the sum of weights[j] * inputs[j] over the taps, perhaps through silu. The bias may be null.
+  void (*convolve)(const float* const* inputs, const float* weights, const float* bias, int taps, size_t channels,
+                   bool silu, float* out);
+  void (*scan)(const Scan& scan);
+  // x *= sigmoid(gate), and with `silu`, times the gate too. Neither row is padded.
+  void (*open_gate)(float* x, const float* gate, size_t count, bool silu);
 
   // For these two, count is a multiple of 16.
   float (*max)(const float* x, size_t count);

@@ -59,6 +59,7 @@ Matrix::Matrix(Cpu& cpu, Arena& arena, std::span<const Weights> parts, std::opti
 
   const std::vector<float> scales =
       sample.count && is_quantized(format_) ? balance(cpu.kernels, sample) : std::vector(depth, 1.0f);
+  for (const float scale : scales) gain_without_norm_.push_back(parts[0].gain / scale);
   std::vector<float> scratch(cpu.pool.size() * depth);
   cpu.pool.run(stack * panels_, [&](size_t panel, int thread) {
     std::byte* target = data_ + panel * panel_bytes();
@@ -81,6 +82,14 @@ Matrix::Matrix(Cpu& cpu, Arena& arena, std::span<const Weights> parts, std::opti
       }
     }
   });
+}
+
+Matrix Matrix::after(const Norm& norm) const {
+  if (norm.gain.size() != gain_.size()) throw std::invalid_argument("a norm does not fit its matrix");
+  Matrix other = *this;
+  other.norm_eps_ = norm.eps;
+  for (size_t i = 0; i < gain_.size(); ++i) other.gain_[i] = norm.gain[i] * gain_without_norm_[i];
+  return other;
 }
 
 void Matrix::normalize(const Kernels& kernels, const float* row, float* out) const {

@@ -1,6 +1,7 @@
 // A weight matrix packed for the kernels, and its multiplication on all threads.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <span>
 #include <vector>
@@ -21,6 +22,12 @@ struct Rows {
 inline Rows rows_in(Scratch<float>& scratch, size_t count, size_t width) {
   const size_t stride = round_up(width, kBlock);
   return {scratch.reserve(count * stride), count, stride};
+}
+
+inline Rows padded_rows(Scratch<float>& memory, size_t count, size_t width) {
+  const Rows rows = rows_in(memory, count, width);
+  for (size_t row = 0; row < count; ++row) std::fill(rows[row] + width, rows[row + 1], 0.0f);
+  return rows;
 }
 
 // A checkpoint's matrix [outputs][inputs], borrowed while it is packed.
@@ -59,6 +66,9 @@ class Matrix {
   // Normalises each row if there is a norm, multiplies, and applies the epilogue.
   void multiply(Cpu& cpu, Rows input, Rows output, Scratch<std::byte>& scratch, Groups groups = {}) const;
 
+  // The same weights, not copied, after another norm.
+  Matrix after(const Norm& norm) const;
+
   size_t inputs() const { return inputs_; }
   size_t outputs() const { return outputs_; }
   size_t bytes() const { return panels_ * panel_bytes(); }  // of one matrix
@@ -74,6 +84,7 @@ class Matrix {
   Activation activation_;
   std::optional<float> norm_eps_;
   std::vector<float> gain_;  // multiplies each input: the norm's weight, over the balancing scale
+  std::vector<float> gain_without_norm_;
   size_t inputs_, outputs_, blocks_, panels_;
   std::byte* data_;
   std::vector<float> bias_;  // [stack][panels][32], or empty

@@ -5,6 +5,7 @@
 
 #include "attend.h"
 #include "bindings.h"
+#include "delta_net.h"
 #include "experts.h"
 #include "sampler.h"
 
@@ -181,6 +182,73 @@ void mix_experts(Cpu& cpu, const Dense<float, 2>& x, const Stack& gate_up, const
       .apply(cpu, {x.data(), tokens, stride}, assignments, {output.data(), tokens, stride}, memory, prepared);
 }
 
+// x is [batch][taps - 1 + tokens][channels], with the earlier inputs first.
+void convolve(Cpu& cpu, const Dense<const float, 3>& x, const Dense<const float, 2>& weights,
+              const Dense<const float, 1>& bias, bool silu, const Dense<float, 3>& output) {
+  const size_t tokens = output.shape(1), taps = weights.shape(0), channels = weights.shape(1);
+  require(taps && taps <= INT_MAX && x.shape(0) == output.shape(0) && x.shape(1) == taps - 1 + tokens);
+  require(x.shape(2) == channels && output.shape(2) == channels && bias.size() == channels);
+  std::vector<const float*> rows(x.shape(0) * x.shape(1));
+  for (size_t row = 0; row < rows.size(); ++row) rows[row] = x.data() + row * channels;
+
+  const nb::gil_scoped_release release;
+  const Cpu::Turn turn(cpu);
+  cpu.pool.run(output.shape(0) * tokens, [&](size_t row, int) {
+    cpu.kernels.convolve(&rows[row + row / tokens * (taps - 1)], weights.data(), bias.data(), taps, channels, silu,
+                         output.data() + row * channels);
+  });
+}
+
+// A row of `mixed` [batch][tokens][...] is the queries, keys and values, and then each head's a and b. It is
+// overwritten.
+void delta_net(Cpu& cpu, const Dense<float, 3>& mixed, size_t key_heads, const Dense<const float, 1>& step_bias,
+               const Dense<const float, 1>& decay_rates, const Dense<float, 4>& states, const Dense<float, 4>& output) {
+  const size_t batch = states.shape(0), heads = states.shape(1), key_dim = states.shape(2), value_dim = states.shape(3);
+  const size_t tokens = mixed.shape(1), stride = mixed.shape(2), key_width = key_heads * key_dim;
+  const size_t channels = 2 * key_width + heads * value_dim;
+  require(key_heads && key_heads <= heads && heads % key_heads == 0 && tokens && mixed.shape(0) == batch);
+  require(stride == channels + 2 * heads && step_bias.size() == heads && decay_rates.size() == heads);
+  require(output.size() == batch * tokens * heads * value_dim &&
+          std::max({tokens, key_dim, value_dim}) <= INT_MAX / 64);
+
+  const nb::gil_scoped_release release;
+  const Cpu::Turn turn(cpu);
+  const UnitLength unit_length(key_dim);
+  cpu.pool.run(batch * tokens, [&](size_t token, int) {
+    float *row = mixed.data() + token * stride, *rates = row + channels;
+    for (size_t at = 0; at < key_width; at += key_dim) unit_length.apply(cpu.kernels, row + at, row + key_width + at);
+    for (size_t head = 0; head < heads; ++head) {
+      rates[head] = decay_over(softplus(rates[head] + step_bias(head)), decay_rates(head));
+      rates[heads + head] = sigmoid(rates[heads + head]);
+    }
+  });
+  Scratch<float> tiles;
+  tiles.reserve(cpu.pool.size() * key_dim * kScanColumns);
+  cpu.pool.run(batch * heads, [&](size_t task, int thread) {
+    const size_t sequence = task / heads, head = task % heads;
+    const float *row = mixed.data() + sequence * tokens * stride, *query = row + head / (heads / key_heads) * key_dim;
+    float* state = states.data() + task * key_dim * value_dim;
+    cpu.kernels.scan({
+        .key_dim = int(key_dim),
+        .value_dim = int(value_dim),
+        .tokens = int(tokens),
+        .erases = true,
+        .queries = query,
+        .keys = query + key_width,
+        .values = row + 2 * key_width + head * value_dim,
+        .decays = row + channels + head,
+        .strengths = row + channels + heads + head,
+        .stride = stride,
+        .source = state,
+        .target = state,
+        .firm = int(tokens),
+        .results = output.data() + (sequence * tokens * heads + head) * value_dim,
+        .result_stride = heads * value_dim,
+        .tile = tiles.data() + thread * key_dim * kScanColumns,
+    });
+  });
+}
+
 }  // namespace
 
 void bind_ops(nb::module_& module) {
@@ -191,6 +259,8 @@ void bind_ops(nb::module_& module) {
   module.def("rotate_neighbours", rotate_neighbours, in, out, in, in);
   module.def("route", route, in, in, in, out, out);
   module.def("mix_experts", mix_experts, in, in, in, in, in, in, in, out);
+  module.def("convolve", convolve, in, in, in, in, in, out);
+  module.def("delta_net", delta_net, in, out, in, in, in, out, out);
   module.def("penalize", penalize_entries, out, in, in, in, in, in);
 }
 

@@ -8,9 +8,10 @@ namespace kvell {
 
 class Profile {
  public:
-  enum Op { embed, qkv, store_kv, attention, output, gate_up, down, experts, head, sample, kOps };
-  static constexpr const char* kNames[kOps] = {"embed",       "q, k and v", "rotate and store", "attention", "output",
-                                               "gate and up", "down",       "experts",          "head",      "sample"};
+  enum Op { embed, qkv, store_kv, attention, recurrence, output, gate_up, down, experts, head, sample, kOps };
+  static constexpr const char* kNames[kOps] = {
+      "embed",       "q, k and v", "rotate and store", "attention", "recurrence", "output",
+      "gate and up", "down",       "experts",          "head",      "sample"};
 
   void start() { last_ = Clock::now(); }
   // Books the time since the last call.

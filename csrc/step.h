@@ -10,6 +10,14 @@
 
 namespace kvell {
 
+constexpr int kRecentRows = 32;
+
+// A span's recurrent state; program/step.py describes it.
+struct Carry {
+  std::span<const int32_t> pages = {};
+  int settled = 0, firm = 0;
+};
+
 // Computes positions [start, start + count) of one sequence. The last `outputs` of them predict their next token.
 struct Span {
   std::span<const int32_t> tokens;  // the sequence from position 0
@@ -18,6 +26,8 @@ struct Span {
   const Sampling* sampling;
   // For none, some or all of the last outputs: a bit per token that may be sampled.
   std::span<const uint32_t> masks = {};
+  Carry carry = {};
+  std::span<const float> given = {};  // [count][width], for a drafting head
 };
 
 // The KV pool. The caller owns it.
@@ -25,11 +35,17 @@ struct Pool {
   Half* data;
   size_t pages, page_elements;
   size_t tables = 1;  // that each sequence has
+  size_t state_pages = 0, recent_pages = 0;
 };
 
 // Where a layer keeps its KV: in the pages that one of a sequence's tables lists, so many elements in.
 struct Place {
   size_t table, offset;
+};
+
+// A piece of a state: in one of a sequence's state pages, or of its recent ones, so many floats in.
+struct Cell {
+  int32_t page, offset;
 };
 
 struct Rope {
@@ -66,6 +82,12 @@ class Step {
     return pool_.data + span.pages[place.table * (span.pages.size() / pool_.tables) + page] * pool_.page_elements +
            place.offset;
   }
+  enum StatePart { source, target, recent };
+  float* locate(const Span& span, StatePart part, Cell cell) const {
+    Half* page = pool_.data + span.carry.pages[part * pool_.state_pages + cell.page] * pool_.page_elements;
+    return reinterpret_cast<float*>(page) + cell.offset;
+  }
+  std::span<const Span> spans() const { return spans_; }
   const Span& span(int sequence) const { return spans_[sequence]; }
   void multiply(const Matrix& matrix, Rows input, Rows output, Groups groups = {}) {
     matrix.multiply(cpu, input, output, prepared, groups);

@@ -55,17 +55,11 @@ void require_room(const Pool& pool, Place place, size_t elements) {
   require(place.table < pool.tables && place.offset + elements <= pool.page_elements, "a layer is outside its page");
 }
 
-Rows padded_rows(Scratch<float>& memory, size_t count, size_t width) {
-  const Rows rows = rows_in(memory, count, width);
-  for (size_t row = 0; row < count; ++row) std::fill(rows[row] + width, rows[row + 1], 0.0f);
-  return rows;
-}
-
 }  // namespace
 
 Attention::Attention(const Packer& packer, Norm norm, std::span<const Weights> inputs, const Weights& output,
                      Options options)
-    : options_(std::move(options)), parts_(inputs.size()) {
+    : options_(std::move(options)), parts_(inputs.size() - options_.gated) {
   const AttentionShape& shape = options_.shape;
   require(shape.heads > 0 && shape.kv_heads > 0 && shape.heads % shape.kv_heads == 0, "kv_heads must divide heads");
   const size_t head_dim = shape.head_dim, width = shape.heads * head_dim;
@@ -73,7 +67,8 @@ Attention::Attention(const Packer& packer, Norm norm, std::span<const Weights> i
   const auto fits_a_head = [&](const std::optional<Norm>& n) { return !n || n->gain.size() >= head_dim; };
   const auto makes_kv = [&](const Weights& part) { return part.outputs == shape.kv_heads * head_dim; };
   require(parts_ && parts_ <= 3 && inputs[0].outputs == width && inputs[0].inputs == packer.width &&
-              std::ranges::all_of(inputs.subspan(1), makes_kv) && fits_a_head(options_.query_norm) &&
+              std::ranges::all_of(inputs.subspan(1, parts_ - 1), makes_kv) &&
+              (!options_.gated || inputs.back().outputs == width) && fits_a_head(options_.query_norm) &&
               fits_a_head(options_.key_norm) && fits_a_head(options_.value_norm) && shape.window >= 0 &&
               options_.growth_period > 0 && (options_.sinks.empty() || options_.sinks.size() == size_t(shape.heads)),
           "attention weights do not fit the model's shape");
@@ -98,6 +93,12 @@ Rows Attention::attend(Step& step) const {
   const float* sinks = options_.sinks.empty() ? nullptr : options_.sinks.data();
   step.attender(shape).run(qkv.data, qkv.stride, PagedLayer(step, options_.place, shape.head_dim), attended.data,
                            attended.stride, sinks);
+  if (options_.gated) {
+    const size_t width = size_t(shape.heads) * shape.head_dim;
+    step.cpu.pool.run(qkv.count, [&](size_t row, int) {
+      step.cpu.kernels.open_gate(attended[row], qkv[row] + in_->outputs() - width, width, false);
+    });
+  }
   step.profile.ran(Profile::attention);
   return attended;
 }

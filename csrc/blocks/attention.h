@@ -16,6 +16,7 @@ class Attention final : public Block {
     std::vector<float> sinks = {};
     float growth = 0;
     int growth_period = 1;
+    bool gated = false;  // the gate follows the other `inputs`
   };
 
   // `inputs` is query, key and value. Without the last, values start as the keys do. With the first alone, the KV at

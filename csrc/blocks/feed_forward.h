@@ -7,29 +7,35 @@ namespace kvell {
 
 class GatedMlp final : public Block {
  public:
-  GatedMlp(const Packer& packer, Norm norm, const Weights& gate, const Weights& up, const Weights& down,
-           Activation activation = {});
+  // `gate_up` is both, or only the second for relu².
+  GatedMlp(const Packer& packer, Norm norm, std::span<const Weights> gate_up, const Weights& down,
+           Activation activation = {}, std::optional<Weights> share = {});
 
   void run(Step& step) const override;
-  size_t weight_bytes() const override { return in_->bytes() + out_->bytes(); }
+  size_t weight_bytes() const override { return in_->bytes() + out_->bytes() + (share_ ? share_->bytes() : 0); }
 
  private:
-  std::optional<Matrix> in_, out_;
+  Rows widen(Step& step) const;
+
+  std::optional<Matrix> in_, share_, out_;
 };
 
 class RoutedExperts final : public Block {
  public:
-  // `gate_up` has two entries per expert, and `down` one.
+  // `gate_up` and `down` are as for Experts. `around` is empty, or the matrices before and after them.
   RoutedExperts(const Packer& packer, Norm router_norm, const Weights& router, size_t chosen, Routing routing,
-                Norm norm, std::span<const Weights> gate_up, std::span<const Weights> down, Activation activation);
+                Norm norm, std::span<const Weights> gate_up, std::span<const Weights> down, Activation activation,
+                std::span<const Weights> around = {});
 
   void run(Step& step) const override;
-  size_t weight_bytes() const override { return router_->bytes() + chosen_ * experts_->bytes_each(); }
+  size_t weight_bytes() const override;
 
  private:
+  Rows mix(Step& step) const;
+
   size_t chosen_;
   Routing routing_;
-  std::optional<Matrix> router_;
+  std::optional<Matrix> router_, narrow_, widen_;
   std::optional<Experts> experts_;
 };
 
@@ -55,6 +61,21 @@ class LayerEmbedding final : public Block {
   Norm projection_norm_;
   Activation activation_;
   std::optional<Matrix> projection_, gate_, out_;
+};
+
+class Join final : public Block {
+ public:
+  Join(const Packer& packer, Norm norm, Norm given_norm, const Weights& output);
+
+  void run(Step& step) const override { step.multiply(*out_, joined(step), step.hidden); }
+  size_t weight_bytes() const override { return out_->bytes(); }
+
+ private:
+  Rows joined(Step& step) const;
+
+  Norm norm_, given_norm_;
+  size_t width_;
+  std::optional<Matrix> out_;
 };
 
 class Scale final : public Block {

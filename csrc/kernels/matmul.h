@@ -29,6 +29,7 @@ void finish_rows(const PanelProduct& product, int first, int rows, const float (
       continue;
     }
     if (product.epilogue == Epilogue::add) low = low + load(out), high = high + load(out + kLanes);
+    if (product.epilogue == Epilogue::square) low = low * max(Vec{}, low), high = high * max(Vec{}, high);
     store(out, low);
     store(out + kLanes, high);
   }

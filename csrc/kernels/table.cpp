@@ -5,6 +5,7 @@
 #include "pack.h"
 #include "peak.h"
 #include "quantize.h"
+#include "recurrence.h"
 #include "rows.h"
 
 namespace kvell {
@@ -29,6 +30,9 @@ const Kernels KVELL_TABLE = {
     .transpose_page = transpose_page,
     .visit = visit,
     .merge = merge,
+    .convolve = convolve,
+    .scan = scan,
+    .open_gate = open_gate,
     .max = row_max,
     .exp_sum = exp_sum,
     .read_all = read_all,

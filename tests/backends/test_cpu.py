@@ -6,7 +6,7 @@ import pytest
 from kvell import _native
 from kvell.backends.cpu import CpuBackend
 from kvell.models import load_model
-from kvell.program.step import BIAS, Sampling, Work
+from kvell.program.step import BIAS, Carry, Sampling, Work
 from tests.support.models import write_tiny_model
 
 QUANTS = ["int8", "int4", "none"]
@@ -22,13 +22,21 @@ def program(tmp_path_factory):
     return load_model(write_tiny_model(tmp_path_factory.mktemp("odd"), attention_bias=True, **sizes)).program
 
 
+def carry_in(first_page, layout, settled, firm):
+    """For a state that stays in the pages from this one on. None for a model that has none."""
+    own = np.arange(first_page, first_page + sum(layout.state), dtype=np.int32)
+    return Carry(np.concatenate([own[: layout.state.pages], own]), settled, firm) if len(own) else None
+
+
 def score(backend, lengths, pages=PAGES):
-    pool = backend.reserve_pages(32 * backend.layout.tables)
-    pages = pages + 32 * np.arange(backend.layout.tables, dtype=np.int32)[:, None]
+    layout = backend.layout
+    pool = backend.reserve_pages(32 * layout.tables + sum(layout.state))
+    pages = pages + 32 * np.arange(layout.tables, dtype=np.int32)[:, None]
     pool[:] = 0xFF  # NaN in fp16: a slot that was never written must never be read
     predictions, start = [], 0
     for length in lengths:
-        predictions += backend.step([Work(TOKENS, pages, start, length, length, SCORED)], pool)[0]
+        carry = carry_in(32 * layout.tables, layout, start, start + length)
+        predictions += backend.step([Work(TOKENS, pages, start, length, length, SCORED, carry=carry)], pool)[0]
         start += length
     return predictions
 

@@ -40,6 +40,12 @@ def real(name):
         ("gemma-4-26B-A4B", 25.2, 20, 200, 200, ""),
         ("gemma-4-E2B-text", 4.63, 6, 12, 6, ""),
         ("gpt-oss-20b", 20.9, 24, 24, 3, ""),
+        ("Qwen3.5-27B", 26.9, 64, 0, 149.6, ""),
+        ("Qwen3.5-35B-A3B", 34.7, 20, 0, 62.8, ""),
+        ("Qwen3-Next-80B-A3B", 79.7, 24, 0, 75.4, ""),
+        ("Nemotron-3-Nano-30B-A3B", 31.6, 6, 0, 47.6, ""),
+        ("granite-4.0-h-tiny", 6.94, 8, 0, 55.4, ""),
+        ("LFM2-350M", 0.354, 12, 0, 0.08, ""),
     ],
 )
 def test_published_configs(name, billions, kib, windowed_kib, state_mib, problem):
@@ -48,14 +54,15 @@ def test_published_configs(name, billions, kib, windowed_kib, state_mib, problem
     assert problem in "".join(report.problems)
     found = sizes.kv_bytes_per_token / KIB, sizes.windowed_kv_bytes_per_token / KIB
     assert found == pytest.approx((kib, windowed_kib), abs=0.05)
-    assert sizes.state_bytes_per_sequence == state_mib * MIB
+    assert sizes.state_bytes_per_sequence / MIB == pytest.approx(
+        state_mib, rel=0.001, abs=0.002 + 0.05 * (state_mib > 1)
+    )
     assert sizes.parameters / 1e9 == pytest.approx(billions, rel=0.005)
 
 
-@pytest.mark.parametrize("name", ["Qwen3.5-27B", "Nemotron-3-Nano-30B-A3B", "LFM2-350M", "granite-4.0-h-tiny"])
-def test_published_configs_of_other_families(name):
-    report = real(name)
-    assert not report.loads and f'model_type "{report.model_type}" is not supported' in report.problems[0]
+def test_another_family_is_named(tmp_path):
+    report = inspect_model(str(write_tiny_model(tmp_path, model_type="jamba")), GIB)
+    assert not report.loads and 'model_type "jamba" is not supported' in report.problems[0]
 
 
 def test_text_and_json_tell_the_same(tmp_path):

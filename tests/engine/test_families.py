@@ -1,4 +1,4 @@
-"""Windows, shared KV and latent attention keep the engine's promises. Each case has another kind of page."""
+"""Windows, shared KV, latent attention and states keep the engine's promises. Each case has another kind of page."""
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ from tests.support.server import Server
 PARAMS = SamplingParams(temperature=0, max_tokens=40, logprobs=0, ignore_eos=True)
 
 
-@pytest.fixture(scope="module", params=["gemma4, shared KV", "gpt_oss", "deepseek_v3"])
+@pytest.fixture(scope="module", params=["gemma4, shared KV", "gpt_oss", "deepseek_v3", "qwen3_5", "nemotron_h", "lfm2"])
 def model(request, tmp_path_factory, tiny_model):
     return write(request.param, tmp_path_factory.mktemp("family"), tiny_model)
 
@@ -42,18 +42,21 @@ def test_a_peer_lends_a_prompt_and_a_restart_finds_it(model):
         for tier, options in (("peer", {"peer": lender.url, "role": "decode"}), ("disk", {})):
             with LLM(model, **options) as llm:
                 (answer,) = llm.generate(RANDOM_PROMPT, PARAMS)
-            assert (answer.usage.cached_by_tier[tier], answer.logprobs) == (992, wanted)
+            assert answer.usage.cached_by_tier[tier] >= 960 and answer.logprobs == wanted
 
 
-def test_a_rollback_beyond_the_window_gives_the_same_tokens(model):
+@pytest.mark.parametrize("kept", [140, 290, 395], ids=["beyond the window and every copy", "to a copy", "a few"])
+def test_a_rollback_gives_the_same_tokens(model, kept):
     tokens = np.array([RANDOM_PROMPT[:400], RANDOM_PROMPT[400:800]])
     with LLM(model, disk_cache=0) as llm:
         cached = KVCacheModel(llm, temperature=0)
-        wanted = cached.generate(tokens[:, :150], 3)
+        other = np.concatenate([tokens[:, :kept], tokens[::-1, :10]], axis=1)
+        wanted, probabilities = cached.generate(other, 3), cached.past_probs[:, kept:].copy()
         cached.rollback(0)
         cached.generate(tokens, 1)
-        cached.rollback(140)
-        np.testing.assert_array_equal(cached.generate(tokens[:, :150], 3), wanted)
+        cached.rollback(kept)
+        np.testing.assert_array_equal(cached.generate(other, 3), wanted)
+        np.testing.assert_array_equal(cached.past_probs[:, kept:], probabilities)
 
 
 def test_a_pool_far_smaller_than_all_layers_kv_holds_the_context(tmp_path, tiny_model):

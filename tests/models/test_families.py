@@ -55,6 +55,37 @@ LATENT = SIGMOID | {
     "qk_rope_head_dim": 10,
     "v_head_dim": 14,
 }
+DELTA = {"head_dim": 16, "num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
+DELTA |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 40,
+}
+SHARED = EXPERTS | {"num_experts": 6, "moe_intermediate_size": 40, "shared_expert_intermediate_size": 30}
+NEMOTRON = SIGMOID | {"head_dim": 16, "mamba_num_heads": 6, "mamba_head_dim": 20, "n_groups": 2, "ssm_state_size": 24}
+NEMOTRON |= {"moe_shared_expert_intermediate_size": 50, "chunk_size": 32, "num_hidden_layers": 5}
+GRANITE4 = GAINS | {"mamba_n_heads": 8, "mamba_d_state": 24, "mamba_chunk_size": 32, "shared_intermediate_size": 50}
+GRANITE4 |= {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+LFM = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+HYBRIDS = {
+    "qwen3_5": ("qwen3_5_text", DELTA | {"attention_bias": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA | SHARED),
+    "qwen3_next": ("qwen3_next", DELTA | SHARED | {"mlp_only_layers": [0], "linear_conv_kernel_dim": 2}),
+    "nemotron_h": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "ME*-M"}),
+    "nemotron_h, latent experts": (
+        "nemotron_h",
+        NEMOTRON | {"hybrid_override_pattern": "M*EM-", "moe_latent_size": 44, "mlp_bias": True, "use_bias": True},
+    ),
+    "granitemoehybrid": ("granitemoehybrid", GRANITE4 | EXPERTS | {"num_local_experts": 5}),
+    "granitemoehybrid, dense": (
+        "granitemoehybrid",
+        GRANITE4
+        | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2, "mamba_conv_bias": False},
+    ),
+    "lfm2": ("lfm2", LFM | {"conv_bias": True, "block_multiple_of": 16}),
+    "lfm2_moe": ("lfm2_moe", LFM | SHARED | {"num_dense_layers": 1, "routed_scaling_factor": 1.5}),
+}
 FAMILIES = {
     "llama": ("llama", {"attention_bias": True}),
     "qwen2": ("qwen2", {}),
@@ -96,6 +127,7 @@ FAMILIES = {
     ),
     "glm4_moe_lite": ("glm4_moe_lite", LATENT | {"q_lora_rank": 64}),
     "glm4_moe": ("glm4_moe", SIGMOID | {"head_dim": 24, "use_qk_norm": True, "attention_bias": True}),
+    **HYBRIDS,
 }
 
 
@@ -106,6 +138,10 @@ def write(name, folder, tokenizer_folder, dtype=torch.float32, sizes=SIZES, **sa
     for key, weight in model.state_dict().items():
         if weight.ndim > 1:
             weight.normal_(0, 1.3 * weight.shape[-1] ** -0.5)
+        elif key.endswith("A_log"):  # from heads that remember hundreds of tokens to heads that remember one
+            weight.copy_(torch.linspace(-5, 1, len(weight)))
+        elif model_type.startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in key:  # norms are 1 + weight
+            weight.normal_(0, 0.3)
         elif "k_norm" in key and "gemma4" in model_type:  # nothing else scales its scores
             weight.normal_(0.25, 0.05)
         else:
@@ -129,7 +165,7 @@ def test_logprobs_match_transformers(name, tmp_path, tiny_model):
     assert_close(write(name, tmp_path, tiny_model))
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["granitemoe", "mixtral", "qwen3_moe", "qwen3_5_moe", "nemotron_h", "lfm2_moe"])
 def test_experts_in_the_layout_that_transformers_holds_in_memory(name, tmp_path, tiny_model):
     assert_close(write(name, tmp_path, tiny_model, save_original_format=False))
 
@@ -140,6 +176,7 @@ def test_experts_in_the_layout_that_transformers_holds_in_memory(name, tmp_path,
     [
         *("mistral, window of 5", "mistral, window of 300", "glm4", "granitemoe", "qwen3_moe, one layer plain"),
         *("ministral3", "gemma4, shared KV", "gemma4, experts", "gpt_oss", "deepseek_v3"),
+        *("qwen3_5_moe", "nemotron_h, latent experts", "lfm2"),
     ],
 )
 def test_chunks_threads_and_kernels_change_no_bit(name, quant, tmp_path, tiny_model):

@@ -6,7 +6,7 @@ import pytest
 from kvell.cache.disk.folder import Folder
 from kvell.cache.disk.store import DiskTier
 from kvell.cache.host import HostTier
-from kvell.program.layout import Window
+from kvell.program.layout import StatePages, Window
 from kvell.scheduler.core import LOAD_GRACE_SECONDS
 from tests.support.runner import PAGE, PAGE_BYTES, Runner
 
@@ -24,19 +24,21 @@ def spoil_a_file(rng, folder):
         file.unlink(missing_ok=True) if spoilt is None else file.write_bytes(spoilt)
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(300))
 def test_random_traffic_keeps_the_books_and_always_finishes(seed, tmp_path, caplog):
-    """Arrivals, cancels, preemptions, evictions and faults. The runner audits pages and their contents at each step."""
+    """Arrivals, drafts, cancels, preemptions, evictions and faults. The runner audits all pages at each step."""
     rng = random.Random(seed)
-    window = Window(rng.randint(1, 3), rng.randint(1, 4)) if seed % 2 else Window()
+    side = [Window(), Window(rng.randint(1, 3), rng.randint(1, 4)), StatePages(rng.randint(1, 4), 8)][seed % 3]
     tiers = [
-        HostTier(rng.randint(1, 20) * PAGE_BYTES * (1 + window.tables), PAGE_BYTES),
-        DiskTier(Folder(tmp_path), 5000 * (1 + window.tables), 2**30, PAGE_BYTES, {}),
+        HostTier(rng.randint(1, 20) * PAGE_BYTES * (1 + side[0]), PAGE_BYTES),
+        DiskTier(Folder(tmp_path), 5000 * (1 + side[0]), rng.choice([2**30, 10**5]), PAGE_BYTES, {}),
     ]
     tiers = [tier for tier in tiers if rng.random() < 0.6]
     step_tokens = rng.choice([1, 3, 8, 64])
-    pages = rng.randint(12, 40) + window.most_pages(12, -(-step_tokens // PAGE))
-    runner = Runner(pages, rng.randint(1, 6), step_tokens, tiers, window=window)
+    pages = rng.randint(12, 40) + side.most_pages(12, -(-step_tokens // PAGE))
+    runner = Runner(pages, rng.randint(1, 6), step_tokens, tiers, side=side)
+    if seed % 2:
+        runner.draft = lambda request: [int(rng.random() < 0.2) for _ in range(rng.choice([0, 1, 3, 15]))]
     stems = [[rng.randrange(2) for _ in range(30)] for _ in range(3)]
     tenants, requests, cancelled = "abc"[: rng.randint(1, 3)], [], set()
     for _ in range(150):

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from kvell.program.blocks import Floats
+from kvell.program.blocks import Floats, Program
 from kvell.program.cost import Cost
 from kvell.program.layout import PageLayout
 from kvell.program.step import Prediction, Work
@@ -44,6 +44,7 @@ class Pages(Protocol):
 class Backend(Protocol):
     layout: PageLayout
     vocab_size: int
+    width: int  # of the residual stream
     fingerprint: str  # differs between any two back ends whose pages must not mix
     cost: Cost
 
@@ -57,9 +58,15 @@ class Backend(Protocol):
     def reserve_pages(self, count: int) -> Pages:
         """Raises `MemoryError` if they do not fit."""
 
-    def step(self, batch: Sequence[Work], pool: Pages, logits: Floats | None = None) -> list[list[Prediction]]:
+    def open_head(self, program: Program) -> Backend:
+        """For a drafting head, which uses this model's embedding and output matrix without a copy."""
+
+    def step(
+        self, batch: Sequence[Work], pool: Pages, logits: Floats | None = None, hidden: Floats | None = None
+    ) -> list[list[Prediction]]:
         """Writes each span's KV to its pages, and returns its predictions. `logits` is [predictions, vocabulary].
 
+        `hidden` gets the normed states that the head multiplies: [predictions, width], or those of all positions.
         Calls from several threads take turns.
         """
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -34,9 +35,18 @@ class CpuBackend:
                 f"On this CPU, --isa must be one of auto, {', '.join(runnable)}, not {instruction_set!r}."
             )
         self.cpu = _native.Cpu(runnable[0] if instruction_set == "auto" else instruction_set, threads or usable_cores())
+        self._quant = quant
+        self._load(program, progress)
+
+    def open_head(self, program: Program) -> CpuBackend:
+        head = copy(self)
+        head._load(program, unwatched, self._decoder)
+        return head
+
+    def _load(self, program: Program, progress: Progress, model: _native.Decoder | None = None) -> None:
         self.layout = PageLayout.of(program)
-        self.vocab_size = program.vocab_size
-        packer = Packer(program, self.layout, self.cpu, quant)
+        self.vocab_size, self.width = program.vocab_size, len(program.norm.weight)
+        packer = Packer(program, self.layout, self.cpu, self._quant, model)
         self._decoder = packer.pack(progress)
         self.fingerprint = packer.fingerprint.hexdigest()
         self.cost = Cost.of(program, self._decoder.weight_bytes)
@@ -50,7 +60,9 @@ class CpuBackend:
         """A pool [count, page_bytes] that takes memory only as its pages are written."""
         return _native.reserve(count * self.layout.page_bytes).reshape(count, -1)
 
-    def step(self, batch: Sequence[Work], pool: Pages, logits: Floats | None = None) -> list[list[Prediction]]:
+    def step(
+        self, batch: Sequence[Work], pool: Pages, logits: Floats | None = None, hidden: Floats | None = None
+    ) -> list[list[Prediction]]:
         assert isinstance(pool, np.ndarray)
         spans = [
             (
@@ -61,10 +73,12 @@ class CpuBackend:
                 outputs,
                 self._native_sampling(sampling),
                 None if masks is None else masks.ravel(),
+                carry,
+                None if given is None else given.ravel(),
             )
-            for tokens, pages, start, length, outputs, sampling, masks in batch
+            for tokens, pages, start, length, outputs, sampling, masks, carry, given in batch
         ]
-        return self._decoder.step(spans, pool, logits)
+        return self._decoder.step(spans, pool, logits, hidden)
 
     def op_seconds(self) -> dict[str, float]:
         return self._decoder.op_seconds()

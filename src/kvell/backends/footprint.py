@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from kvell.program.blocks import Attention, Block, LayerEmbedding, Linear, Program, Weight
+from kvell.program.blocks import Attention, Block, LayerEmbedding, Linear, Program, Recurrence, ShortConvolution, Weight
 
 QUANT_BITS = {"int8": 8, "int4": 4, "none": 16}
 _BLOCK, _SCALE_BYTES = 64, 2  # so many inputs share a scale, and both sides of a matrix are padded to as many
@@ -31,11 +31,14 @@ def resident_bytes(program: Program, quant: str) -> int:
 
 
 def _fused(block: Block) -> Iterator[tuple[Linear, int, float]]:
+    groups: list[Sequence[Linear]]
     if isinstance(block, Attention):
-        yield block.query, sum(part.weight.shape[0] for part in (block.query, block.key, block.value) if part), 1.0
-        yield block.output, block.output.weight.shape[0], 1.0
+        groups = [[part for part in (block.query, block.key, block.value, block.gate) if part], [block.output]]
+    elif isinstance(block, Recurrence | ShortConvolution):
+        groups = [[*block.inputs, block.gate], [block.output], block.rates if isinstance(block, Recurrence) else ()]
     else:
-        yield from ((linear, linear.weight.shape[0], share) for linear, share in block.matrices())
+        return ((linear, linear.weight.shape[0], share) for linear, share in block.matrices())
+    return ((group[0], sum(part.weight.shape[0] for part in group), 1.0) for group in groups if group)
 
 
 def _packed_bytes(linear: Linear, outputs: int, quant: str) -> int:

@@ -13,13 +13,16 @@ from kvell.program.blocks import (
     Block,
     Experts,
     GatedMlp,
+    Join,
     LatentAttention,
     LayerEmbedding,
     Linear,
     Norm,
     Parallel,
     Program,
+    Recurrence,
     Scale,
+    ShortConvolution,
     Weight,
 )
 from kvell.program.identity import Fingerprint
@@ -31,8 +34,12 @@ Fields = dict[str, Any]
 class Packer:
     """Stored keys depend on the order in which it feeds the fingerprint."""
 
-    def __init__(self, program: Program, layout: PageLayout, cpu: _native.Cpu, quant: str) -> None:
-        self._program, self._slots = program, iter(layout.slots_read(program))
+    def __init__(
+        self, program: Program, layout: PageLayout, cpu: _native.Cpu, quant: str, model: _native.Decoder | None = None
+    ) -> None:
+        """With a `model`, the program is its drafting head."""
+        self._program, self._model = program, model
+        self._slots, self._cells = iter(layout.slots_read(program)), iter(layout.cells)
         self._tables: dict[Weight, _native.Table] = {}
         self.fingerprint, first = Fingerprint(cpu.threads), program.attending[0]
         self.fingerprint.add("cpu", _native.NUMERICS_VERSION, cpu.fused, quant)
@@ -40,17 +47,21 @@ class Packer:
         self.fingerprint.add(*shape, float(first.rope.gain), first.rope.interleaved)
         self.fingerprint.add_array(first.rope.frequencies)
         self.fingerprint.add_options(program, layout)
-        embedding = self._linear(Linear(program.embedding, gain=program.embedding_gain))
-        self._decoder = _native.Decoder(cpu, quant, embedding, layout.tables, layout.page_bytes // 2)
+        sizes, embedding = vars(layout) | layout.state._asdict(), Linear(program.embedding, gain=program.embedding_gain)
+        self._decoder = (
+            _native.Decoder(model, sizes) if model else _native.Decoder(cpu, quant, self._linear(embedding), sizes)
+        )
 
     def pack(self, progress: Progress) -> _native.Decoder:
         program, total = self._program, len(self._program.blocks) + 1
         for done, block in enumerate(program.blocks):
             progress(done, total)
             self._add_whole(block)
-        # The head comes after the last KV, so it is no part of the fingerprint.
-        head = _fields(program.head, weight=program.head.weight.read())
-        self._decoder.set_head({"norm": vars(program.norm), "head": head, "cap": program.logit_cap})
+        if self._model:
+            self._decoder.share_head({"norm": vars(program.norm)}, self._model)
+        else:  # the head comes after the last KV, so it is no part of the fingerprint
+            head = _fields(program.head, weight=program.head.weight.read())
+            self._decoder.set_head({"norm": vars(program.norm), "head": head, "cap": program.logit_cap})
         progress(total, total)
         return self._decoder
 
@@ -72,7 +83,7 @@ class Packer:
         self._note(None, block.norm)
         if block.window:
             self.fingerprint.add("window", block.window)
-        inputs = [self._linear(part) for part in (block.query, block.key, block.value) if part]
+        inputs = self._linears(block.query, block.key, block.value, block.gate)
         fields = _fields(block, inputs=inputs, output=self._linear(block.output), **next(self._slots)._asdict())
         self._note("query", block.query_norm)
         self._note("key", block.key_norm)
@@ -84,16 +95,32 @@ class Packer:
         self._decoder.add_latent_attention(_fields(block, **matrices, **next(self._slots)._asdict()))
 
     @_add.register
+    def _recurrence(self, block: Recurrence) -> None:
+        shape = {"key_dim": block.key_dim, "value_dim": block.value_dim, "rates": self._linears(*block.rates)}
+        self._decoder.add_recurrence({"skip": None} | self._with_state(block) | shape)
+
+    @_add.register
+    def _short_convolution(self, block: ShortConvolution) -> None:
+        self._decoder.add_short_convolution(self._with_state(block))
+
+    @_add.register
+    def _join(self, block: Join) -> None:
+        self._decoder.add_join(_fields(block, **self._read(block, "output")))
+
+    @_add.register
     def _gated_mlp(self, block: GatedMlp) -> None:
         self._note(None, block.norm)
-        self._decoder.add_gated_mlp(_fields(block, **self._read(block, "gate", "up", "down")))
+        gate_up = self._linears(block.gate, block.up)
+        self._decoder.add_gated_mlp(_fields(block, gate_up=gate_up, **self._read(block, "down", "share")))
 
     @_add.register
     def _experts(self, block: Experts) -> None:
         self._note(None, block.norm)
         self.fingerprint.add("experts", block.chosen, block.renormalize)
-        gate_up = [self._linear(part) for pair in zip(block.gates, block.ups, strict=True) for part in pair]
-        self._decoder.add_experts(_fields(block, gate_up=gate_up, **self._read(block, "router", "downs")))
+        gate_up, around = self._linears(*block.gate_up), self._linears(block.narrow, block.widen)
+        self._decoder.add_experts(
+            _fields(block, gate_up=gate_up, around=around, **self._read(block, "router", "downs"))
+        )
 
     @_add.register
     def _layer_embedding(self, block: LayerEmbedding) -> None:
@@ -110,6 +137,19 @@ class Packer:
     def _parallel(self, block: Parallel) -> None:
         for branch in block.branches:
             self._add_whole(branch)
+
+    def _with_state(self, block: Recurrence | ShortConvolution) -> Fields:
+        return _fields(
+            block,
+            inputs=self._linears(*block.inputs, block.gate),
+            output=self._linear(block.output),
+            convolution=vars(block.convolution) | {"weight": block.convolution.weight.ravel()},
+            state=block.state,
+            cells=next(self._cells).ravel(),
+        )
+
+    def _linears(self, *parts: Linear | None) -> list[Fields]:
+        return [self._linear(part) for part in parts if part]
 
     def _read(self, block: Block, *names: str) -> Fields:
         def read(part: Linear | tuple[Linear, ...] | None) -> Any:

@@ -3,12 +3,28 @@
 from __future__ import annotations
 
 import itertools
+from bisect import bisect
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from kvell.cache.keys import Key, Label, page_key
 
+_REWRITTEN_TOKENS = 16
 _groups = itertools.count()
+
+
+@dataclass(slots=True)
+class HeldState:
+    """A chain's recurrent state. It is in `kept` if it has not moved since that snapshot, and else in `live`."""
+
+    kept: list[int] = field(default_factory=list)  # the latest snapshot; never written
+    depth: int = 0  # of that snapshot
+    live: list[int] = field(default_factory=list)
+    recent: list[int] = field(default_factory=list)
+    settled: int = 0  # the tokens that it has taken in
+    firm: int | None = None  # and will have after the step under way, if not all that are computed by then
+    origin: int = 0  # the depth at which it resumed
 
 
 class Chain:
@@ -22,12 +38,15 @@ class Chain:
         self.group = next(_groups)  # the chains of one group count as a single use of a page
         self.pinned = False  # an entry of page_table, once set, must not change
         self.stamp = 0  # when it took its pages
-        # For a model with windows:
+        # For a model with windows or a state:
+        self.resumes: set[int] = set()  # depths at which another chain is likely to go on from this one
+        self.matched = 0  # main pages that the cache had, whether or not the chain could resume after them
+        self.repeated = 0  # tokens that the next turn of its conversation is likely to begin with
+        self.state = HeldState()
         self.tables = self.page_table[None]  # with page_table as its first row
         self.near = range(0)  # the entries of the further rows that are held
         self.near_published = 0
         self.spare: list[int] = []  # held, for a load to fill
-        self.resumes: set[int] = set()  # depths at which another chain is likely to go on from this one
         self._page_tokens = page_tokens
         self.root, self._keys = root, [root]
 
@@ -38,11 +57,20 @@ class Chain:
 
     @property
     def all_pages(self) -> list[int]:
-        return [*self.pages, *self.tables[1:, self.near.start : self.near.stop].ravel().tolist(), *self.spare]
+        near, state = self.tables[1:, self.near.start : self.near.stop].ravel().tolist(), self.state
+        return [*self.pages, *near, *self.spare, *state.kept, *state.live, *state.recent]
 
     @property
     def page_count(self) -> int:
-        return self.held + (len(self.tables) - 1) * len(self.near) + len(self.spare)
+        lists = self.spare, self.state.kept, self.state.live, self.state.recent
+        return self.held + (len(self.tables) - 1) * len(self.near) + sum(map(len, lists))
+
+    def ends_prompt_at(self, tokens: int) -> None:
+        """Templates rewrite the opening of a turn, so a prompt's last few tokens are not expected again."""
+        self.repeated = max(0, tokens - min(_REWRITTEN_TOKENS, self._page_tokens // 2))
+
+    def shared_pages(self, other: Chain, limit: int) -> int:
+        return bisect(range(limit), False, key=lambda depth: self.key(depth) != other.key(depth))
 
     def share(self, other: Chain) -> None:
         """Reads an equal chain's tokens and keys in place of its own. Each must `own` them before it adds a token."""

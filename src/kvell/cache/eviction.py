@@ -35,6 +35,10 @@ class EvictionQueue(Generic[Item]):
         if len(self._heap) > 2 * len(self._stamps) + 64:
             self._heap = sorted((stamp, item) for item, stamp in self._stamps.items())
 
+    def lower(self, item: Item, stamp: Stamp) -> None:
+        if self._stamps.pop(item, None) is not None:
+            self.add(item, stamp)
+
     def discard(self, item: Item) -> None:
         self._stamps.pop(item, None)
 

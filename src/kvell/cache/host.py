@@ -11,6 +11,7 @@ from kvell.cache.tier import Bytes
 
 class HostTier:
     name = "host"
+    page_seconds = 0.0
 
     def __init__(self, capacity: int, page_bytes: int) -> None:
         self.capacity, self._page_bytes = capacity, page_bytes
@@ -32,6 +33,9 @@ class HostTier:
         if key in self._pages:
             self._order.add(key, stamp)
         return key in self._pages
+
+    def demote(self, key: Key, stamp: Stamp) -> None:
+        self._order.lower(key, stamp)
 
     def store(self, label: Label, stamp: Stamp, data: Bytes) -> bool:
         if self.used + self._page_bytes > self.capacity:

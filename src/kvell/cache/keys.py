@@ -5,6 +5,7 @@ Keys are stored on disk, so the way they are made must not change.
 
 from __future__ import annotations
 
+import struct
 from typing import NamedTuple
 
 from blake3 import blake3
@@ -26,6 +27,11 @@ class Label(NamedTuple):
     def is_side(self) -> bool:
         return self.tokens[-1:] >= b"\x80"
 
+    @property
+    def parts(self) -> int:
+        """If the page is part of a snapshot, how many that has. Else 0."""
+        return -int.from_bytes(self.tokens[4:], "little", signed=True) if self.is_side else 0
+
 
 def root_key(model: str, tenant: str | None = None, salt: str | None = None) -> Key:
     """The parent of a sequence's first page. `model` stands for all that changes a page's bits."""
@@ -40,6 +46,12 @@ def side_label(main: Key, depth: int, table: int) -> Label:
     """Of a page in a further table. It is the child of the main page beside it, with a negative number as its token."""
     tokens = (-table).to_bytes(4, "little", signed=True)
     return Label(page_key(main, tokens), main, depth, tokens)
+
+
+def snapshot_labels(main: Key, depth: int, parts: int) -> list[Label]:
+    """Of the state after a main page. Each is a child of that page, with -number and -`parts` as its tokens."""
+    tokens = (struct.pack("<ii", -part, -parts) for part in range(1, parts + 1))
+    return [Label(page_key(main, each), main, depth, each) for each in tokens]
 
 
 def space_of(key: Key) -> Space:

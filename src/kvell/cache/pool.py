@@ -88,6 +88,11 @@ class PagePool:
             self._key_of[page], self._stamps[page] = key, 0
         return twin
 
+    def demote(self, keys: Iterable[Key], stamp: Stamp) -> None:
+        for page in (self._page_of[key] for key in keys if key in self._page_of):
+            self._stamps[page] = stamp
+            self._idle.lower(page, stamp)
+
     def forget(self, space: Space) -> None:
         """Drops a space's keys. Held pages stay with their holders."""
         for page in [page for page, key in self._key_of.items() if space_of(key) == space]:

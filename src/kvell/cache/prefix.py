@@ -13,13 +13,14 @@ from kvell.cache.history import CacheMiss, History
 from kvell.cache.keys import Key, Label, Space
 from kvell.cache.loader import Load, Loader
 from kvell.cache.pool import PagePool
+from kvell.cache.side import Side
+from kvell.cache.snapshots import Snapshots
 from kvell.cache.tier import Bytes, PageMemory, Source, Tier, Watcher
-from kvell.cache.window import WindowedLoad, Windows
+from kvell.cache.window import Windows
 from kvell.cache.write_behind import WriteBehind
-from kvell.program.layout import Window
+from kvell.program.layout import SideShape, StatePages, Window
 
 ONE_OFF_SECONDS = 600  # a page that has been used only once counts as this much older
-PASSING_SECONDS = 30 * 86_400  # and a window's page where no chain is likely to resume, as this much
 FLUSH_SECONDS = 20
 _LEAST_HISTORY = 16384  # pages
 _STAMP_GAP = 50_000  # nanoseconds between two stamps at least, which leaves one for each page of a chain
@@ -43,7 +44,7 @@ class PrefixCache:
         clock: Callable[[], int] = time.time_ns,
         one_off_seconds: float = ONE_OFF_SECONDS,
         peers: Source | None = None,
-        window: Window | None = None,
+        side: SideShape | None = None,
         watchers: Sequence[Watcher] = (),
     ) -> None:
         self.page_tokens = page_tokens
@@ -55,9 +56,15 @@ class PrefixCache:
         self.writers = [WriteBehind(tier, memory) for tier in tiers] if memory is not None else []
         self._watchers = [*self.writers, *watchers]
         sources: list[Source] = [*self.writers, *([peers] if peers else [])]
-        self.window = window or Window()
-        self._windows = Windows(self.window, self.pool) if self.window.tables else None
-        if sources and self._windows:  # the pool may have main pages, or part of a window, beyond where it can resume
+        self.shape = shape = side or Window()
+        self.side = (
+            Snapshots(self, shape)
+            if isinstance(shape, StatePages)
+            else Windows(self, shape)
+            if shape.tables
+            else Side(self)
+        )
+        if sources and not self.side.resumes_anywhere:  # the pool may have pages beyond where it lets a chain resume
             sources.insert(0, self)
         self._loader = Loader(sources, lambda: self.on_load()) if sources else None
         self._journal: Journal | None = None
@@ -73,14 +80,14 @@ class PrefixCache:
 
     def keep_journal(self, journal: Journal, spaces: Sequence[Space]) -> None:
         """Call it while the pool is empty. Of what earlier processes left, only `spaces` are entered."""
-        self._journal = journal
+        self._journal, journal.has_snapshots = journal, isinstance(self.side, Snapshots)
         for writer in self.writers:
             writer.keep_journal(journal, spaces)
 
     def match(self, chain: Chain, limit: int) -> list[int]:
         """The pool's pages for a chain's first `limit`, as far as it has all that the chain needs to go on."""
         hits = self.pool.match(map(chain.key, range(limit)))
-        return hits[: self._windows.deepest(chain, len(hits))] if self._windows else hits
+        return hits[: self.side.deepest(chain, len(hits))]
 
     def attach(self, chain: Chain, hits: list[int]) -> None:
         for page in hits:
@@ -88,13 +95,12 @@ class PrefixCache:
         chain.page_table[: len(hits)] = hits
         chain.held = chain.published = len(hits)
         chain.stamp = self._now()
-        if self._windows:
-            self._windows.attach(chain, len(hits))
+        self.side.attach(chain, len(hits))
 
     def most_pages(self, tokens: int, step_tokens: int) -> int:
         """That a chain holds on its way to this length."""
         depths = self._depths(tokens)
-        return depths + self.window.most_pages(depths, self._depths(step_tokens))
+        return depths + self.shape.most_pages(depths, self._depths(step_tokens))
 
     def grow(self, chain: Chain, tokens: int, soon: int | None = None) -> bool:
         """Takes pages until the chain has room for `tokens`, in its windows for `soon`. False if the pool ran out."""
@@ -103,39 +109,27 @@ class PrefixCache:
                 return False
             chain.page_table[chain.held] = self.pool.allocate()
             chain.held += 1
-        if not self._windows:
-            return True
-        return self._windows.grow(chain, self._depths(tokens if soon is None else min(tokens, soon)))
+        return self.side.grow(chain, self._depths(tokens if soon is None else min(tokens, soon)))
 
     def load(self, chain: Chain, limit: int) -> Load | None:
         """Starts to fill the chain's unpublished pages below `limit` from the lower tiers."""
         if self._loader is None or self._memory is None or chain.published >= limit:
             return None
-        if self._windows:
-            load: Load = self._windows.load(chain, limit, self._memory)
-        else:
-            keys = [chain.key(depth) for depth in range(chain.published, limit)]
-            load = Load(keys, chain.pages[chain.published : limit], self._memory)
-        self._loader.start(load)
+        self._loader.start(load := self.side.load(chain, limit, self._memory))
         return load
 
     def take(self, chain: Chain, load: Load | None, limit: int) -> list[str]:
         """Once a chain has attached, and its load has ended: where each page came from that it can now publish."""
         loaded = load.tiers if load else []
-        if self._windows:
-            known = max(chain.published + len(loaded), len(self.pool.match(map(chain.key, range(limit)))))
-            if loaded := loaded[: load.usable] if isinstance(load, WindowedLoad) else []:
-                self._leave_behind(chain, chain.near.stop)
-                self._windows.adopt(chain, chain.published + len(loaded))
-            self._release_spare(chain)
-            # Where it resumes, where it parts from what is known, and its end, which a template may yet rewrite.
-            chain.resumes |= {chain.published + len(loaded), known, limit - 1, limit, limit + 1}
-        return loaded
+        if not self.side.resumes_anywhere:
+            chain.matched = max(chain.published + len(loaded), len(self.pool.match(map(chain.key, range(limit)))))
+        return loaded[: self.side.take(chain, load, limit)]
 
     def review(self, chain: Chain, found: int, limit: int, damaged: bool) -> CacheMiss | None:
         """Judges a new chain, of whose first `limit` pages the tiers had `found`. Comes before it publishes any."""
         chain.recurring = self._history.recurring(chain, found, limit)
-        return self._history.explain(chain.label(found), damaged) if found < limit else None
+        depth = found if damaged else self.side.missed_at(chain, found, limit)
+        return self._history.explain(chain.label(depth), damaged) if depth < limit else None
 
     def publish(self, chain: Chain, full_pages: int) -> None:
         """Offers the chain's pages below `full_pages` to other chains and to the lower tiers."""
@@ -143,33 +137,55 @@ class PrefixCache:
         if first >= full_pages:
             return
         for depth in range(first, full_pages):
-            self._publish(chain, 0, depth, chain.key(depth))
+            chain.page_table[depth] = self.share(chain, int(chain.page_table[depth]), chain.key(depth))
         chain.published = full_pages
         self._keep(chain, first)
-        if self._windows:
-            for depth in range(chain.near_published, full_pages):
-                for table, label in enumerate(self._windows.labels(chain.key(depth), depth), 1):
-                    self._publish(chain, table, depth, label.key)
-                self._keep_near(chain, depth)
-            chain.near_published = full_pages
-            self._leave_behind(chain, self._windows.before(full_pages).start)
+        self.side.publish(chain)
+
+    def commit(self, chain: Chain, computed: int) -> None:
+        """A span has run, and so many tokens are computed and certain."""
+        self.publish(chain, computed // self.page_tokens)
+        self.side.advance(chain, computed)
 
     def release(self, chain: Chain) -> None:
         """Gives back a chain's pages. The published ones stay cached."""
         chain.stamp = self._now()
         self._keep(chain, 0)
         for depth, page in enumerate(chain.pages):
-            self.pool.release(page, self._stamp(chain, depth))
-        if self._windows:
-            chain.resumes.add(chain.published)
-            self._leave_behind(chain, chain.near.stop)
-            self._release_spare(chain)
+            self.pool.release(page, self.stamp(chain, depth))
+        self.side.release(chain)
         chain.held = chain.published = 0
+
+    def stamp(self, chain: Chain, depth: int) -> Stamp:
+        return chain.stamp - depth - (0 if depth < chain.recurring else self._one_off_age)
+
+    def share(self, chain: Chain, page: int, key: Key) -> int:
+        """Makes a held page findable. Returns the one that the chain holds from now on, which may be an equal one."""
+        twin = self.pool.publish(page, key)
+        if twin == page or chain.pinned:
+            return page
+        self.pool.hold(twin)
+        self.pool.release(page)
+        return twin
+
+    def offer(self, offers: list[tuple[Label, Stamp, int]]) -> None:
+        if self._journal:
+            for label, _, _ in offers:
+                self._journal.stored(label, self.name)
+        for watcher in self._watchers if offers else ():
+            watcher.offer(offers)
+
+    def demote(self, keys: Sequence[Key], stamp: Stamp) -> None:
+        """Lowers the stamps of pages, in every tier."""
+        self.pool.demote(keys, stamp)
+        for watcher in self._watchers:
+            watcher.demote(keys, stamp)
 
     def forget(self, space: Space) -> None:
         """Drops a space from the pool. `forget_below` must follow."""
         self.pool.forget(space)
         self._history.forget(space)
+        self.side.forget(space)
 
     def forget_below(self, space: Space) -> None:
         """Drops a space from the lower tiers. It blocks, and may be called from any thread, as may `flush`."""
@@ -193,45 +209,12 @@ class PrefixCache:
     def _depths(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
 
-    def _publish(self, chain: Chain, table: int, depth: int, key: Key) -> None:
-        page = int(chain.tables[table, depth])
-        twin = self.pool.publish(page, key)
-        if twin != page and not chain.pinned:
-            self.pool.hold(twin)
-            self.pool.release(page)
-            chain.tables[table, depth] = twin
-
     def _keep(self, chain: Chain, first: int) -> None:
         pages = enumerate(chain.page_table[first : chain.published].tolist(), first)
-        offers = [(chain.label(d), self._stamp(chain, d), page) for d, page in pages if self.pool.has_key(page)]
+        offers = [(chain.label(d), self.stamp(chain, d), page) for d, page in pages if self.pool.has_key(page)]
         for label, _, _ in offers:
             self._history.note(label, chain.group)
-            if self._journal:
-                self._journal.stored(label, self.name)
-        self._offer(offers)
-
-    def _keep_near(self, chain: Chain, depth: int) -> Stamp:
-        assert self._windows
-        wanted = self._windows.is_wanted(chain, depth)
-        stamp = self._stamp(chain, depth) if wanted else chain.stamp + depth - PASSING_SECONDS * 10**9
-        pages = zip(self._windows.labels(chain.key(depth), depth), chain.tables[1:, depth].tolist(), strict=True)
-        self._offer([(label, stamp, page) for label, page in pages if self.pool.has_key(page)])
-        return stamp
-
-    def _leave_behind(self, chain: Chain, end: int) -> None:
-        for depth in range(chain.near.start, end):
-            stamp = self._keep_near(chain, depth) if depth < chain.near_published else 0
-            for page in chain.tables[1:, depth].tolist():
-                self.pool.release(page, stamp)
-        chain.near = range(max(chain.near.start, end), chain.near.stop)
-
-    def _release_spare(self, chain: Chain) -> None:
-        while chain.spare:
-            self.pool.release(chain.spare.pop())
-
-    def _offer(self, offers: list[tuple[Label, Stamp, int]]) -> None:
-        for watcher in self._watchers if offers else ():
-            watcher.offer(offers)
+        self.offer(offers)
 
     def _dropping(self, key: Key) -> None:
         with self._reading:  # the key is gone by now, so only a reader that was under way can have the page
@@ -244,6 +227,3 @@ class PrefixCache:
     def _now(self) -> Stamp:
         self._last_stamp = max(self._clock(), self._last_stamp + _STAMP_GAP)
         return self._last_stamp
-
-    def _stamp(self, chain: Chain, depth: int) -> Stamp:
-        return chain.stamp - depth - (0 if depth < chain.recurring else self._one_off_age)

@@ -45,6 +45,9 @@ class Watcher(Protocol):
     def offer(self, offers: Iterable[tuple[Label, Stamp, int]], /) -> None:
         """These pages of the pool are worth keeping."""
 
+    def demote(self, keys: Sequence[Key], stamp: Stamp, /) -> None:
+        """These pages are superseded: their stamps go down to this one."""
+
     def rescue(self, key: Key, /) -> None:
         """The pool is about to reuse this key's page."""
 
@@ -53,6 +56,7 @@ class Tier(Source, Protocol):
     """A source that also keeps pages. One thread at a time calls the methods below."""
 
     capacity: int  # bytes
+    page_seconds: float  # how long its write budget takes to allow one more page
     on_drop: Callable[[Key], None]  # hears of pages that it evicts or finds missing
 
     @property
@@ -60,6 +64,9 @@ class Tier(Source, Protocol):
 
     def touch(self, key: Key, stamp: Stamp) -> bool:
         """Raises a page's stamp. False if the page is not here."""
+
+    def demote(self, key: Key, stamp: Stamp) -> None:
+        """Lowers it, if the page is here."""
 
     def store(self, label: Label, stamp: Stamp, data: Bytes) -> bool:
         """Takes over `data`, evicting only pages with lower stamps. False if the page was not kept."""

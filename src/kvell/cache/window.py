@@ -1,40 +1,35 @@
-"""The pages of layers that see only a window: a chain holds the last few, and can resume only where those are cached.
-
-They are pages like any other to the pool and the tiers, with keys that derive from that of the main page beside them.
-"""
+"""The pages of layers that see only a window: a chain holds the last few, in the further rows of its tables."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from kvell.cache.chain import Chain
+from kvell.cache.eviction import Stamp
 from kvell.cache.keys import Key, Label, side_label
 from kvell.cache.loader import Load
-from kvell.cache.pool import PagePool
+from kvell.cache.side import PASSING_AGE, Keeper, Side, SideLoad
 from kvell.cache.tier import PageMemory, Source
 from kvell.program.layout import Window
 
 
-class Windows:
-    """Keeps the rows of a chain's tables after the first. A *depth* counts main pages."""
+class Windows(Side):
+    resumes_anywhere = False
 
-    def __init__(self, window: Window, pool: PagePool) -> None:
-        self.window, self._pool = window, pool
+    def __init__(self, cache: Keeper, window: Window) -> None:
+        super().__init__(cache)
+        self._window, self.growth = window, window.tables
 
     def before(self, depth: int) -> range:
         """What a chain needs to resume at a depth."""
-        return range(max(0, depth - self.window.depths), depth)
+        return range(max(0, depth - self._window.depths), depth)
 
     def labels(self, main: Key, depth: int) -> list[Label]:
-        return [side_label(main, depth, table) for table in range(1, 1 + self.window.tables)]
-
-    def is_wanted(self, chain: Chain, depth: int) -> bool:
-        return any(depth in self.before(resume) for resume in chain.resumes)
+        return [side_label(main, depth, table) for table in range(1, 1 + self.growth)]
 
     def deepest(self, chain: Chain, limit: int) -> int:
-        """Where the pool alone lets a chain resume."""
         while True:
             missing = next((depth for depth in self.before(limit) if not self._cached(chain, depth)), None)
             if missing is None:
@@ -43,7 +38,7 @@ class Windows:
 
     def attach(self, chain: Chain, resume: int) -> None:
         if len(chain.tables) == 1:
-            chain.tables = np.pad(chain.tables, [(0, self.window.tables), (0, 0)])
+            chain.tables = np.pad(chain.tables, [(0, self.growth), (0, 0)])
             chain.page_table = chain.tables[0]
         chain.near, chain.near_published = self.before(resume), resume
         for depth in chain.near:
@@ -53,49 +48,77 @@ class Windows:
 
     def grow(self, chain: Chain, depths: int) -> bool:
         while chain.near.stop < depths:
-            if self._pool.available < self.window.tables:
+            if self._pool.available < self.growth:
                 return False
-            chain.tables[1:, chain.near.stop] = [self._pool.allocate() for _ in range(self.window.tables)]
+            chain.tables[1:, chain.near.stop] = [self._pool.allocate() for _ in range(self.growth)]
             chain.near = range(chain.near.start, chain.near.stop + 1)
         return True
 
-    def load(self, chain: Chain, limit: int, memory: PageMemory) -> WindowedLoad:
+    def load(self, chain: Chain, limit: int, memory: PageMemory) -> Load:
         """The chain keeps the window that it has, in case the tiers have no deeper one."""
-        chain.spare = [self._pool.allocate() for _ in range(len(self.before(limit)) * self.window.tables)]
-        return WindowedLoad(self, chain, limit, memory)
+        chain.spare = [self._pool.allocate() for _ in range(len(self.before(limit)) * self.growth)]
+        return _WindowLoad(self, chain, limit, memory)
 
-    def adopt(self, chain: Chain, resume: int) -> None:
-        """Takes the spare pages, which a load has filled, as the window. The chain must hold no other."""
-        chain.near = near = self.before(resume)
-        chain.near_published, used = near.start, len(near) * self.window.tables
-        chain.tables[1:, near.start : near.stop] = np.reshape(chain.spare[:used], (len(near), -1)).T
-        del chain.spare[:used]
+    def take(self, chain: Chain, load: Load | None, limit: int) -> int:
+        if usable := load.usable if isinstance(load, SideLoad) else 0:
+            self._leave_behind(chain, chain.near.stop)
+            chain.near = near = self.before(chain.published + usable)
+            chain.near_published, used = near.start, len(near) * self.growth
+            chain.tables[1:, near.start : near.stop] = np.reshape(chain.spare[:used], (len(near), -1)).T
+            del chain.spare[:used]
+        self._release_spare(chain)
+        # Where it resumes, where it parts from what is known, and its end, which a template may yet rewrite.
+        chain.resumes |= {chain.published + usable, chain.matched, limit - 1, limit, limit + 1}
+        return usable
+
+    def expect(self, chain: Chain, depth: int) -> None:
+        chain.resumes.add(depth)
+
+    def publish(self, chain: Chain) -> None:
+        for depth in range(chain.near_published, chain.published):
+            for table, label in enumerate(self.labels(chain.key(depth), depth), 1):
+                chain.tables[table, depth] = self._cache.share(chain, int(chain.tables[table, depth]), label.key)
+            self._keep(chain, depth)
+        chain.near_published = chain.published
+        self._leave_behind(chain, self.before(chain.published).start)
+
+    def release(self, chain: Chain) -> None:
+        chain.resumes.add(chain.published)
+        self._leave_behind(chain, chain.near.stop)
+        self._release_spare(chain)
 
     def _cached(self, chain: Chain, depth: int) -> list[int]:
         """All of a depth's pages, or none."""
         pages = self._pool.match(label.key for label in self.labels(chain.key(depth), depth))
-        return pages if len(pages) == self.window.tables else []
+        return pages if len(pages) == self.growth else []
+
+    def _keep(self, chain: Chain, depth: int) -> Stamp:
+        wanted = any(depth in self.before(resume) for resume in chain.resumes)
+        stamp = self._cache.stamp(chain, depth) if wanted else chain.stamp + depth - PASSING_AGE
+        pages = zip(self.labels(chain.key(depth), depth), chain.tables[1:, depth].tolist(), strict=True)
+        self._cache.offer([(label, stamp, page) for label, page in pages if self._pool.has_key(page)])
+        return stamp
+
+    def _leave_behind(self, chain: Chain, end: int) -> None:
+        for depth in range(chain.near.start, end):
+            stamp = self._keep(chain, depth) if depth < chain.near_published else 0
+            for page in chain.tables[1:, depth].tolist():
+                self._pool.release(page, stamp)
+        chain.near = range(max(chain.near.start, end), chain.near.stop)
+
+    def _release_spare(self, chain: Chain) -> None:
+        while chain.spare:
+            self._pool.release(chain.spare.pop())
 
 
-class WindowedLoad(Load):
-    """Fills the main pages, and then the spare ones with the deepest window that the tiers have among them."""
-
+class _WindowLoad(SideLoad):
     def __init__(self, windows: Windows, chain: Chain, limit: int, memory: PageMemory) -> None:
-        self._windows, self._first, self._spare = windows, chain.published, list(chain.spare)
-        self._mains = [chain.key(depth) for depth in range(limit)]
-        self.usable = 0  # of `tiers`
-        super().__init__(self._mains[self._first :], chain.pages[self._first : limit], memory)
+        super().__init__(chain, limit, memory, chain.spare)
+        self._windows = windows
 
-    def run(self, sources: Sequence[Source]) -> None:
-        super().run(sources)
-        resume, damaged = self._first + len(self.tiers), self.damaged
-        while resume > self._first and not self.ended:
-            depths, filled = self._windows.before(resume), list[str]()
-            keys = [label.key for depth in depths for label in self._windows.labels(self._mains[depth], depth)]
-            self._fetch(sources, keys, self._spare, filled)
-            self.damaged = damaged = damaged or self.damaged
-            if len(filled) == len(keys):
-                self.usable = resume - self._first
-                return
+    def _attempts(self, reach: int, sources: Sequence[Source]) -> Iterator[tuple[int, list[Key], Sequence[Source]]]:
+        while depths := self._windows.before(reach):
+            labels = (label for depth in depths for label in self._windows.labels(self._mains[depth], depth))
+            yield reach, [label.key for label in labels], sources
             # Every window that ends between the missing page and here would need it too.
-            resume = depths[len(filled) // self._windows.window.tables]
+            reach = depths[len(self.side_tiers) // self._windows.growth]

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from kvell.errors import CacheError
 logger = logging.getLogger("kvell")
 
 RESCUE_BYTES = 256 << 20  # for pages that leave the pool before the tier has taken them; more are dropped
+LONGEST_DELAY = 600  # seconds
 STALL_SECONDS = 10  # `flush` and `forget` give up on a tier that is stuck for this long
 
 
@@ -30,17 +32,23 @@ class _Pending:
     stamp: Stamp
     page: int
     rescued: Bytes | None = None  # the page's bytes, once it has left the pool
+    due: float = 0.0  # on the monotonic clock
 
 
 class WriteBehind:
-    """The queue names pages of the pool and holds none, so a slow tier never takes room from requests."""
+    """The queue names pages of the pool and holds none, so a slow tier never takes room from requests.
+
+    A snapshot first waits for as long as the tier's write budget takes to allow it. Most are superseded by then.
+    """
 
     def __init__(self, tier: Tier, memory: PageMemory) -> None:
         self.tier, self.name, self._memory = tier, tier.name, memory
         self.written = self.skipped = 0  # pages
         self._journal: Journal | None = None
-        self._changed = threading.Condition()  # guards the three fields below
+        self._changed = threading.Condition()  # guards the five fields below
         self._queue: OrderedDict[Key, _Pending] = OrderedDict()  # the first stays until it is written
+        self._later: OrderedDict[Key, _Pending] = OrderedDict()  # snapshots that are not due yet
+        self._demoted: list[tuple[Key, Stamp]] = []
         self._rescued_bytes = 0
         self._closed = False
         self._writing = threading.Lock()  # held while the tier is changed
@@ -51,13 +59,25 @@ class WriteBehind:
         """Has the tier keep these pool pages, or raise their stamps if it has them."""
         with self._changed:
             for label, stamp, page in offers:
-                queued = self._queue.setdefault(label.key, _Pending(label, stamp, page))
+                delay = min(LONGEST_DELAY, label.parts * self.tier.page_seconds)
+                queue = self._later if delay and label.key not in self._queue else self._queue
+                queued = queue.setdefault(label.key, _Pending(label, stamp, page, due=time.monotonic() + delay))
                 queued.stamp = max(queued.stamp, stamp)
+            self._changed.notify_all()
+
+    def demote(self, keys: Sequence[Key], stamp: Stamp) -> None:
+        with self._changed:
+            for key in keys:
+                self._later.pop(key, None)
+                if offer := self._queue.get(key):
+                    offer.stamp = stamp
+                self._demoted.append((key, stamp))
             self._changed.notify_all()
 
     def rescue(self, key: Key) -> None:
         """Must be called before the pool reuses the page of a key."""
         with self._changed:
+            self._hasten([key])
             offer = self._queue.get(key)
             if offer is None or offer.rescued is not None:
                 return
@@ -79,6 +99,7 @@ class WriteBehind:
 
     def forget(self, space: Space) -> None:
         with self._changed:
+            self._hasten([key for key in self._later if space_of(key) == space])
             for offer in [offer for key, offer in self._queue.items() if space_of(key) == space]:
                 self._dequeue(offer)
         if not self._writing.acquire(timeout=STALL_SECONDS):
@@ -105,16 +126,43 @@ class WriteBehind:
     def flush(self, deadline: float) -> None:
         """Waits for the queue to empty, until `deadline` on the monotonic clock."""
         with self._changed:
-            while self._queue and self._changed.wait(min(STALL_SECONDS, deadline - time.monotonic())):
+            self._hasten(list(reversed(self._later)))  # the newest first, in case time runs out
+            while (self._queue or self._demoted) and self._changed.wait(
+                min(STALL_SECONDS, deadline - time.monotonic())
+            ):
                 pass
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self._queue.clear()
+            self._later.clear()
             del self._memory
             self._changed.notify_all()
         self._thread.join(1)  # seconds; the tier may hang
+
+    def _hasten(self, keys: Iterable[Key]) -> None:
+        for key in keys:
+            if offer := self._later.pop(key, None):
+                self._queue[key] = offer
+                self._changed.notify_all()
+
+    def _wait_for_work(self) -> None:
+        while True:
+            self._hasten([*takewhile(lambda key: self._later[key].due <= time.monotonic(), self._later)])
+            if self._queue or self._demoted or self._closed:
+                return
+            self._changed.wait(next(iter(self._later.values())).due - time.monotonic() if self._later else None)
+
+    def _lower_stamps(self) -> None:
+        """Those that are still listed count as work for `flush`."""
+        demoted = self._demoted[:]
+        with self._writing:
+            for key, stamp in demoted:
+                self.tier.demote(key, stamp)
+        with self._changed:
+            del self._demoted[: len(demoted)]
+            self._changed.notify_all()
 
     def _dequeue(self, offer: _Pending) -> None:
         if self._queue.get(offer.label.key) is offer:
@@ -126,11 +174,14 @@ class WriteBehind:
         failed = False
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._queue or self._closed)
+                self._wait_for_work()
                 if self._closed:
                     return
-                offer = next(iter(self._queue.values()))
-                stamp = offer.stamp
+                offer = None if self._demoted else next(iter(self._queue.values()))
+                stamp = offer.stamp if offer else 0
+            if offer is None:
+                self._lower_stamps()
+                continue
             try:
                 with self._writing:
                     if self._write(offer, stamp) and self._journal:

@@ -28,6 +28,7 @@ NEW_TOKENS = 40
 CONTEXT = 352
 _STEP_TOKENS = 512
 _AMPLE = "1T"
+_DRAFTERS = {"ngram": "n-grams", "mtp": "the model's own head"}
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def verify(model: str, options: EngineOptions) -> Iterator[Verdict]:
     for draft in dict.fromkeys(["ngram", "ngram" if options.draft == "off" else options.draft]):
         with start(draft=draft) as engine:
             engine.draft_eagerly()
-            path = f"speculation: {'n-grams' if draft == 'ngram' else 'draft model'}"
+            path = f"speculation: {_DRAFTERS.get(str(draft), 'draft model')}"
             yield trial.compare(path, trial.run_alone(engine, "draft"), engine.stats.accepted_draft_tokens > 0)
 
     for path, changes in _variants(options, facts):

@@ -60,10 +60,8 @@ def _size_facts(sizes: Sizes) -> Iterator[tuple[str, str]]:
     yield "Context", f"{sizes.context_length:,} tokens"
     windowed = f", and {format_size(sizes.windowed_kv_bytes_per_token)} within a window of {sizes.window:,} tokens"
     yield "KV per token", format_size(sizes.kv_bytes_per_token) + (windowed if sizes.window else "")
-    yield (
-        "Per sequence",
-        f"{format_size(sizes.state_bytes_per_sequence)} of windows" if sizes.window else "nothing more",
-    )
+    state = f"{format_size(sizes.state_bytes_per_sequence)} of {'windows' if sizes.window else 'recurrent state'}"
+    yield "Per sequence", state if sizes.state_bytes_per_sequence else "nothing more"
 
 
 def _count(number: int) -> str:

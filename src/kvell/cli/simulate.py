@@ -46,6 +46,7 @@ def simulate(
     plot: Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Also draw the table.")] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Of the random choices between equal replicas.")] = 0,
     kv_bytes_per_token: Annotated[str, _model("SIZE", "The size of one token's KV.")] = "128KiB",
+    state_size: Annotated[str, _model("SIZE", "The size of one sequence's recurrent state, in a hybrid model.")] = "0",
     prefill_speed: Annotated[float, _model("N", "Tokens per second at the start of a prompt.")] = 30_000,
     attention_depth: Annotated[float, _model("N", "The depth at which a prompt token takes twice as long.")] = 30_000,
     step_ms: Annotated[float, _model("MS", "One decode step of one short request.")] = 6,
@@ -70,6 +71,7 @@ def simulate(
         raise OptionError(f"--plot must name an .svg file in a folder that exists, not {plot}.")
     model = Setup(
         token_bytes=int(_positive(parse_size(kv_bytes_per_token, "--kv-bytes-per-token"), "--kv-bytes-per-token")),
+        state_bytes=parse_size(state_size, "--state-size"),
         max_num_seqs=max_num_seqs,
         step_tokens=max_num_batched_tokens,
         pause_seconds=_positive(slo_tbt_ms, "--slo-tbt-ms") / 1000,

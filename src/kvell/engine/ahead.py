@@ -18,9 +18,9 @@ from kvell.cache.keys import Key, Space, space_of
 from kvell.engine.choice import Job
 from kvell.engine.stats import Stats
 from kvell.errors import KvellError
-from kvell.program.step import PAGE_TOKENS, Sampling, Work
+from kvell.program.step import PAGE_TOKENS
 from kvell.scheduler.core import Scheduler
-from kvell.scheduler.request import Request
+from kvell.scheduler.request import Request, Span
 
 logger = logging.getLogger("kvell")
 
@@ -61,10 +61,10 @@ class ReadAhead:
     def forget(self, space: Space) -> None:
         self._wishes = deque((wish for wish in self._wishes if space_of(wish.root) != space), MOST_WISHES)
 
-    def run(self, step: Callable[[Work], object], has_news: Callable[[float], bool]) -> float | None:
+    def run(self, step: Callable[[Span], None], has_news: Callable[[float], bool]) -> float | None:
         """Works, newest wish first, until there is news. Returns the seconds until it can go on, if it will by itself.
 
-        `has_news` waits for at most the seconds that it is given.
+        `step` computes and commits a span. `has_news` waits for at most the seconds that it is given.
         """
         while self._wishes and not has_news(0):
             wish = self._wishes[-1]
@@ -92,16 +92,20 @@ class ReadAhead:
             self._wake()
 
     def _read(
-        self, wish: Wish, prompt: list[int], step: Callable[[Work], object], has_news: Callable[[float], bool]
+        self, wish: Wish, prompt: list[int], step: Callable[[Span], None], has_news: Callable[[float], bool]
     ) -> bool:
         """True once all full pages of the prompt are cached."""
         scheduler, cost = self._scheduler, self._scheduler.cost
-        pages = min(len(prompt) // PAGE_TOKENS, scheduler.cache.pool.size - 1)
+        pages, cache = len(prompt) // PAGE_TOKENS, scheduler.cache
+        pages -= max(0, cache.most_pages(pages * PAGE_TOKENS + 1, scheduler.limits.step_tokens) - cache.pool.size)
+        if pages <= 0:
+            return True
         end = pages * PAGE_TOKENS
-        # The cache is never asked for a prompt's last token, so one stands in that is never computed.
-        request = Request([*prompt[:end], 0], end + 1, wish.root, PAGE_TOKENS)
+        # The cache is never asked for a prompt's last token, so one more follows that is never computed.
+        request = Request([*prompt, 0][: end + 1], end + 1, wish.root, PAGE_TOKENS)
         request.group = wish.group  # or the cache would take it for a second use, and rank the conversation higher
-        if len(scheduler.cache.match(request, pages)) == pages:
+        request.repeated = end
+        if len(cache.match(request, pages)) == pages:
             return True
         load_seconds = scheduler.load_seconds
         scheduler.add(request)
@@ -110,8 +114,7 @@ class ReadAhead:
                 for span in scheduler.plan():
                     affordable = cost.length_for(span.start, cost.work_within(cost.base + _STEP_SECONDS), False)
                     if length := min(span.length, end - span.start, max(_LEAST_TOKENS, affordable)):
-                        step(Work(request.tokens, request.tables, span.start, length, 0, Sampling(end + 1)))
-                        scheduler.commit(span._replace(length=length))
+                        step(span._replace(length=length))
                         self._stats.read_ahead_tokens += length
             return request.computed >= end
         finally:

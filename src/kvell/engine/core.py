@@ -69,12 +69,12 @@ class Engine:
         self._eos_tokens = end_tokens(model.eos_token_ids, self.tokenizer, self.chat_template)
         self._grammars = Grammars(self.tokenizer.to_json, self.vocab_size, self._eos_tokens)
         context = context_wanted(options, model.context_length)
-        draft_model, limits = find_draft_model(options, name, self.tokenizer), step_limits(options)
+        draft_model, limits = find_draft_model(options, name, model, self.tokenizer), step_limits(options)
 
         try:
             backend = open_backend(model.program, options)
             # All weights come first, since the pool is sized from what they leave.
-            draft_backend = open_draft_backend(options, draft_model) if draft_model else None
+            draft_backend = open_draft_backend(options, draft_model, backend) if draft_model else None
             layout, page_bytes = backend.layout, backend.layout.page_bytes
             free_memory = backend.free_memory(limits.step_tokens)
             pages = backend.reserve_pages(pool_pages(options, context, layout, free_memory))
@@ -102,7 +102,7 @@ class Engine:
         self._fingerprint = backend.fingerprint
         cost = step_cost(backend.cost, options)
         self._borrower = borrower(options, page_bytes, cost)
-        self._cache = PrefixCache(len(pages), PAGE_TOKENS, pages, tiers, peers=self._borrower, window=layout.window)
+        self._cache = PrefixCache(len(pages), PAGE_TOKENS, pages, tiers, peers=self._borrower, side=layout.side)
         self._scheduler = Scheduler(self._cache, limits, cost)
         self.stats = Stats(PAGE_TOKENS, len(pages), partial(tier_stats, self._cache, page_bytes))
         drafter = make_drafter(options, draft_model, draft_backend, backend, self._scheduler)

@@ -14,28 +14,38 @@ from kvell.models import Model, find_model, load_model
 from kvell.scheduler.core import Scheduler
 from kvell.speculative.draft_model import ModelDrafter
 from kvell.speculative.drafter import Drafter
+from kvell.speculative.head import HeadDrafter
 from kvell.speculative.ngram import NgramDrafter
 from kvell.text import Tokenizer
 
 
-def find_draft_model(options: EngineOptions, target: str, tokenizer: Tokenizer) -> Model | None:
+def find_draft_model(options: EngineOptions, name: str, target: Model, tokenizer: Tokenizer) -> Model | None:
     """Checks it, so that a wrong one is reported before any weights are packed."""
     if options.draft in ("off", "ngram"):
         return None
+    if options.draft == "mtp":
+        if (head := target.drafting_head()) is None:
+            raise ModelError(
+                f"--draft mtp needs a multi-token head, and the weights of {name} have none. Qwen3.5, Qwen3-Next, "
+                "DeepSeek and GLM publish one, which fine-tunes often drop. Use --draft ngram, or a draft model."
+            )
+        return replace(target, program=head)
     try:
         model = load_model(find_model(os.fspath(options.draft)))
         differing = tokenizer.first_difference(Tokenizer(model.folder))
     except ModelError as error:
-        raise ModelError(f"--draft takes off, ngram or a model: {error}") from error
+        raise ModelError(f"--draft takes off, ngram, mtp or a model: {error}") from error
     if differing is not None:
         raise ModelError(
-            f"The draft model {options.draft} has another tokenizer than {target}: they differ at token {differing}. "
+            f"The draft model {options.draft} has another tokenizer than {name}: they differ at token {differing}. "
             "Use a model of the same family, or --draft ngram."
         )
     return model
 
 
-def open_draft_backend(options: EngineOptions, model: Model) -> Backend:
+def open_draft_backend(options: EngineOptions, model: Model, target: Backend) -> Backend:
+    if options.draft == "mtp":
+        return target.open_head(model.program)
     return open_backend(model.program, _for_drafts(options), "the draft model")
 
 
@@ -47,7 +57,8 @@ def make_drafter(
     free_memory = min(each.free_memory(scheduler.limits.step_tokens) for each in (backend, target))
     affordable = int(USUAL_SHARE * free_memory) // backend.layout.page_bytes
     pages, cost = max(1, min(scheduler.cache.pool.size, affordable)), step_cost(backend.cost, _for_drafts(options))
-    return ModelDrafter(backend, pages, model.context_length, cost, target.cost, scheduler.cost)
+    kind = HeadDrafter if options.draft == "mtp" else ModelDrafter
+    return kind(backend, pages, model.context_length, cost, target.cost, scheduler.cost)
 
 
 def _for_drafts(options: EngineOptions) -> EngineOptions:

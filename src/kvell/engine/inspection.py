@@ -79,13 +79,14 @@ def _sizes(description: Description, free_memory: int) -> Sizes:
     layout = PageLayout.of(program)
     memories = [slot.memory for slot in layout.slots]
     weights = {quant: resident_bytes(program, quant) for quant in QUANT_BITS}
+    states = sum(leaf.state.bytes for leaf in program.leaves if leaf.state)
     return Sizes(
         *_parameters(program),
         context_length=context,
         kv_bytes_per_token=sum(memory.token_bytes for memory in memories if not memory.reach),
         windowed_kv_bytes_per_token=sum(memory.token_bytes for memory in memories if memory.reach),
         window=layout.reach,
-        state_bytes_per_sequence=sum(memory.reach * memory.token_bytes for memory in memories),
+        state_bytes_per_sequence=sum(memory.reach * memory.token_bytes for memory in memories) + states,
         quants={quant: Fit(size, _fitting(layout, context, free_memory - size)) for quant, size in weights.items()},
     )
 

@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import cast
 
+import numpy as np
+
 from kvell.backends.base import Backend, Pages
 from kvell.cache.keys import Space
 from kvell.cache.loader import Load
@@ -19,7 +21,8 @@ from kvell.engine.masks import Masks, Rows
 from kvell.engine.outputs import Completion
 from kvell.engine.stats import Stats
 from kvell.errors import EngineStoppedError, KvellError, ModelError, QueueFullError
-from kvell.program.step import Prediction, Work
+from kvell.program.blocks import Floats
+from kvell.program.step import Prediction, Sampling, Work
 from kvell.sampling.grammar import Grammars
 from kvell.scheduler.core import Scheduler
 from kvell.scheduler.request import Span
@@ -164,11 +167,32 @@ class StepLoop:
             self._rest()
             return
         started = time.monotonic()
-        results = self.backend.step(batch, self._pages)
+        results = self._compute(batch)
         now = self._ahead.busy_at = time.monotonic()
         scheduler.cost.observe(scheduler.cost.work_of(spans), now - started)
-        for span, predictions in zip(spans, results, strict=True):
-            self._take(span, predictions, now)
+        for span, (predictions, hidden) in zip(spans, results, strict=True):
+            self._take(span, predictions, hidden, now)
+
+    def _compute(self, batch: list[Work]) -> list[tuple[list[Prediction], Floats | None]]:
+        """Each span's predictions, and its hidden states if the drafter reads them."""
+        if not (self.speculator and self.speculator.drafter.reads_hidden):
+            return [(predictions, None) for predictions in self.backend.step(batch, self._pages)]
+        ends = np.cumsum([work.length for work in batch])
+        hidden = np.empty((ends[-1], self.backend.width), np.float32)
+        return [*zip(self.backend.step(batch, self._pages, hidden=hidden), np.split(hidden, ends[:-1]), strict=True)]
+
+    def _commit(self, span: Span, hidden: Floats | None) -> None:
+        self._scheduler.commit(span)
+        if self.speculator and hidden is not None:
+            self.speculator.observe(span.request, span.start, hidden[: span.length])
+
+    def _read_ahead(self, span: Span) -> None:
+        request, start, length = span
+        carry = self._scheduler.cache.side.carry(request, start + length, request.known)
+        ((_, hidden),) = self._compute(
+            [Work(request.tokens, request.tables, start, length, 0, Sampling(0), carry=carry)]
+        )
+        self._commit(span, hidden)
 
     def _rest(self) -> None:
         """No request can have a step."""
@@ -179,7 +203,7 @@ class StepLoop:
             if scheduler.running or scheduler.waiting:
                 self._has_news(_RETRY_SECONDS)
             else:
-                self._has_news(self._ahead.run(lambda work: self.backend.step([work], self._pages), self._has_requests))
+                self._has_news(self._ahead.run(self._read_ahead, self._has_requests))
 
     def _has_news(self, seconds: float | None) -> bool:
         with self._changed:
@@ -220,14 +244,15 @@ class StepLoop:
             if choice.reuse.miss:
                 stats.misses[choice.reuse.miss.reason] += 1
         tokens = choice.tokens[: max(choice.known, span.start + span.length)]
-        return Work(tokens, choice.tables, span.start, span.length, span.outputs, choice.sampling, masks)
+        carry = self._scheduler.cache.side.carry(choice, span.start + span.length, choice.known)
+        return Work(tokens, choice.tables, span.start, span.length, span.outputs, choice.sampling, masks, carry)
 
     def _dequeue(self, choice: Choice) -> None:
         with self._changed:
             self._queued[choice.terms.tenant] -= not choice.started
         choice.started = True
 
-    def _take(self, span: Span, predictions: list[Prediction], now: float) -> None:
+    def _take(self, span: Span, predictions: list[Prediction], hidden: Floats | None, now: float) -> None:
         choice = cast(Choice, span.request)
         if choice not in self._scheduler.running:  # another choice of its job has just failed
             return
@@ -241,7 +266,7 @@ class StepLoop:
             return
         # Positions past the last token that was taken are rolled back, by not counting them as computed.
         accepted = len(piece.token_ids) - 1 if piece and drafts else 0
-        self._scheduler.commit(span._replace(length=span.length - len(drafts) + accepted))
+        self._commit(span._replace(length=span.length - len(drafts) + accepted), hidden)
         if piece is None:
             return
         if self.speculator:

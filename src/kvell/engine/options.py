@@ -72,7 +72,7 @@ class EngineOptions:
     cache_dir: str | PathLike[str] | None = _option(
         None, "PATH", "Where the disk cache is. Default: your cache folder."
     )
-    draft: str | PathLike[str] = _option("ngram", "PATH", "Speculative decoding: off, ngram, or a draft model.")
+    draft: str | PathLike[str] = _option("ngram", "PATH", "Speculative decoding: off, ngram, mtp, or a draft model.")
     role: str = _option(
         "mixed", "NAME", "mixed, or one half of a pair: prefill, decode.", choices=("mixed", "prefill", "decode")
     )

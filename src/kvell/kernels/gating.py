@@ -15,7 +15,15 @@ class ExpertWeights(NamedTuple):
     down: Tensor  # [experts, hidden, inner], likewise
     gate_up_bias: Tensor | None = None  # [experts, 2 * inner], contiguous float32
     down_bias: Tensor | None = None  # [experts, hidden], likewise
-    activation: Activation = SILU
+    activation: Activation | None = SILU  # None for relu², and then the first matrices have no gate
+
+
+def activate_fused(wide: Tensor, activation: Activation | None) -> Tensor:
+    """Of the gate beside the up projection, or without an activation, of the latter alone."""
+    if activation is None:
+        return wide.relu().square()
+    gate, up = wide.chunk(2, dim=1)
+    return activate(gate, up, activation)
 
 
 def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad, scaled_dot_product_attention
+from torch.nn.functional import linear, pad, scaled_dot_product_attention, silu
 
-from kvell.kernels.gating import ExpertWeights, activate
+from kvell.kernels.carry import NO_STORE, CarryPlan
+from kvell.kernels.gating import ExpertWeights, activate_fused
 from kvell.kernels.tiles import AttentionPlan
+from kvell.program.step import RECENT_ROWS
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
@@ -67,6 +69,64 @@ def mix_experts(x: Tensor, experts: ExpertWeights, weights: Tensor, ids: Tensor)
     for expert in sorted(set(ids.flatten().tolist())):
         tokens, ranks = torch.where(ids == expert)
         biases = [None if each is None else each[expert] for each in (experts.gate_up_bias, experts.down_bias)]
-        gate, up = linear(x[tokens], experts.gate_up[expert], biases[0]).chunk(2, dim=1)
-        results[tokens, ranks] = linear(activate(gate, up, experts.activation), experts.down[expert], biases[1])
+        wide = activate_fused(linear(x[tokens], experts.gate_up[expert], biases[0]), experts.activation)
+        results[tokens, ranks] = linear(wide, experts.down[expert], biases[1])
     return (results * weights[..., None]).sum(1)
+
+
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activated: bool, pool: Tensor, cells: Tensor, plan: CarryPlan
+) -> Tensor:
+    (taps, channels), width, places = weight.shape, x.shape[1], cells.tolist()
+    earlier, recent, output = places[: taps - 1], places[-RECENT_ROWS:], x.new_empty(len(plan.owners), width)
+    for (token, row, settled, start, firm, end), pages in zip(plan.listed.tolist(), plan.pages.tolist(), strict=True):
+        source, target, waiting = (pages[part * plan.state_pages :] for part in range(3))
+        inputs = x.new_zeros(taps - 1 + end - settled, width)
+        own = inputs[taps - 1 :]
+        for i, (page, at) in enumerate(earlier if settled else ()):
+            inputs[i, :channels] = pool[source[page], at : at + channels]
+        for position in range(settled, start):
+            page, at = recent[position % RECENT_ROWS]
+            own[position - settled] = pool[waiting[page], at : at + width]
+        own[start - settled :] = x[row : row + end - start]
+        result = x.new_zeros(len(own), channels) if bias is None else bias.repeat(len(own), 1)
+        for tap in range(taps):
+            result.addcmul_(weight[tap], inputs[tap : tap + len(own), :channels])
+        output[token : token + len(own)] = torch.cat([silu(result) if activated else result, own[:, channels:]], dim=1)
+        if firm == NO_STORE:
+            continue
+        for i, (page, at) in enumerate(earlier):
+            pool[target[page], at : at + channels] = inputs[firm - settled + i, :channels]
+        for position in range(max(firm, start), end):
+            page, at = recent[position % RECENT_ROWS]
+            pool[waiting[page], at : at + width] = own[position - settled]
+    return output
+
+
+def scan(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    decays: Tensor,
+    strengths: Tensor,
+    erases: bool,
+    pool: Tensor,
+    cells: Tensor,
+    plan: CarryPlan,
+) -> Tensor:
+    (_, heads, value_dim), (_, key_heads, key_dim) = values.shape, keys.shape
+    queries, keys = (each.repeat_interleave(heads // key_heads, dim=1)[:, :, None] for each in (queries, keys))
+    size, places, output = key_dim * value_dim, cells.tolist(), values.new_empty(values.shape)
+    for (first, _, settled, _, firm, end), pages in zip(plan.listed.tolist(), plan.pages.tolist(), strict=True):
+        state = values.new_zeros(heads, key_dim, value_dim)
+        for head, (page, at) in enumerate(places if settled else ()):
+            state[head].view(-1).copy_(pool[pages[page], at : at + size])
+        for token, position in enumerate(range(settled, end + 1), first):
+            for head, (page, at) in enumerate(places if position == firm else ()):
+                pool[pages[plan.state_pages + page], at : at + size] = state[head].view(-1)
+            if position < end:
+                state *= decays[token, :, None, None]
+                news = values[token, :, None] - keys[token] @ state if erases else values[token, :, None]
+                state.addcmul_(keys[token].mT, news * strengths[token, :, None, None])
+                output[token] = (queries[token] @ state)[:, 0]
+    return output

@@ -14,7 +14,7 @@ def choose_experts(logits: Tensor, chosen: int, renormalize: bool) -> tuple[Tens
 
 
 def choose_by_sigmoid(
-    logits: Tensor, bias: Tensor, chosen: int, renormalize: bool, groups: int, kept_groups: int
+    logits: Tensor, bias: Tensor, chosen: int, renormalize: bool, groups: int, kept_groups: int, sum_bias: float
 ) -> tuple[Tensor, Tensor]:
     """The same for sigmoids. `bias` [experts] sways the choice, of the groups too, and not the weights."""
     weights = logits.to(torch.float32).sigmoid()
@@ -25,7 +25,7 @@ def choose_by_sigmoid(
         grouped.scatter_(1, dropped[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf)
     ids = _ranking(merits)[:, :chosen].contiguous()
     weights = weights.gather(1, ids)
-    return weights / (weights.sum(1, keepdim=True) + 1e-20) if renormalize else weights, ids  # all can be zero
+    return weights / (weights.sum(1, keepdim=True) + sum_bias) if renormalize else weights, ids
 
 
 def _ranking(merits: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
@@ -59,16 +59,17 @@ class Checkpoint:
         self.folder = folder
         self._taken: set[str] = set()
         self._tensors = _unwrapped(_read_headers(folder) if tensors is None else tensors)
+        self.spellings: Mapping[str, str] = {}  # a family's own for parts of the usual names, replaced in this order
 
     def among(self, *names: str) -> list[str]:
         """Those that are stored."""
-        return [name for name in names if name in self._tensors]
+        return [name for name in names if self._spelled(name) in self._tensors]
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return self._tensors[name].shape
+        return self._tensors[self._spelled(name)].shape
 
     def take(self, name: str, *shape: int, types: Collection[str] = FLOAT_TYPES) -> Tensor:
-        tensor = self._tensors.get(name)
+        tensor = self._tensors.get(name := self._spelled(name))
         if tensor is None:
             raise ModelError(
                 f"{self.folder}: the weights lack {name}, which config.json calls for; use matching config and weights"
@@ -114,6 +115,11 @@ class Checkpoint:
                     f"{self.folder}: the weights hold {brief(name)}, which config.json has no use for; "
                     "use matching config and weights"
                 )
+
+    def _spelled(self, name: str) -> str:
+        for usual, own in self.spellings.items():
+            name = name.replace(usual, own)
+        return name
 
 
 class Headers(Checkpoint):
@@ -201,7 +207,9 @@ def _unwrapped(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     tensors = {_WRAPPERS.sub("", name): stored[name] for name in sorted(stored, key=len, reverse=True)}
     if any(map(_LANGUAGE_MODEL.match, tensors)):  # beside it are towers for images and sound
         text = {name: tensor for name, tensor in tensors.items() if _LANGUAGE_MODEL.match(name) or "lm_head." in name}
-        return {_LANGUAGE_MODEL.sub("" if "lm_head." in name else "model.", name): text[name] for name in text}
+        text = {_LANGUAGE_MODEL.sub("" if "lm_head." in name else "model.", name): text[name] for name in text}
+        return text | {name: tensor for name, tensor in tensors.items() if name.startswith("mtp.")}
+    tensors = {re.sub(r"^backbone\.", "model.", name): tensor for name, tensor in tensors.items()}
     if "model.norm.weight" in tensors:
         return tensors
     return {f"model.{name}" if name.startswith(_BODY) else name: tensor for name, tensor in tensors.items()}

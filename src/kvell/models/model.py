@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,7 @@ class Model:
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, float]  # by SamplingParams field; only those that the model sets. top_k is an int
     max_new_tokens: int | None
+    drafting_head: Callable[[], Program | None]  # raises `ModelError` if the checkpoint's is broken
 
 
 def load_model(folder: str | Path, served_context: int | None = None) -> Model:
@@ -56,4 +58,5 @@ def model_of(folder: Path, description: Description) -> Model:
         eos_token_ids=read_eos_token_ids(generation, description.config, description.program.vocab_size),
         sampling_defaults=read_sampling_defaults(generation),
         max_new_tokens=generation.count("max_new_tokens") if "max_new_tokens" in generation else None,
+        drafting_head=description.drafting_head,
     )

@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import accumulate
+from typing import Any, cast
 
 from kvell.errors import ModelError
 from kvell.models.checkpoint import Checkpoint
 from kvell.models.rope import read_rope
 from kvell.models.settings import Settings
-from kvell.program.blocks import Attention, Block, GatedMlp, Linear, Norm, Program, Rope, Weight
+from kvell.models.tensors import Tensor
+from kvell.models.views import Picked
+from kvell.program.blocks import (
+    Attention,
+    Block,
+    Convolution,
+    Floats,
+    GatedMlp,
+    Join,
+    Linear,
+    Norm,
+    Program,
+    Rope,
+    Weight,
+)
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
-_MOST_LAYERS = 1 << 12
+MOST_LAYERS = 1 << 12
+_MOST_TAPS = 16
 _WIDEST_HEAD = 1 << 16  # channels; far above any model, and keeps a wrong head_dim from exhausting memory
 
 
@@ -49,12 +65,13 @@ class Parts:
         self.hidden, self.norm_eps = config.count("hidden_size"), config.positive("rms_norm_eps", 1e-6)
         self.context_length = config.count("max_position_embeddings", 2048)
         self._served_context = served_context or self.context_length
-        if (layers := config.count("num_hidden_layers")) > _MOST_LAYERS:
-            raise config.invalid("num_hidden_layers", f"at most {_MOST_LAYERS}")
+        if (layers := config.count("num_hidden_layers")) > MOST_LAYERS:
+            raise config.invalid("num_hidden_layers", f"at most {MOST_LAYERS}")
         self.layers = [Layer(self, number) for number in range(layers)]
         # A family may set these before it asks for any block.
         self.norm_offset = 0.0  # is added to the stored weights of norms
         self.residual_gain = 1.0  # multiplies each block's result
+        self.drafting_head: Callable[[Program], Program | None] = lambda model: None  # read only if it is asked for
 
     def rope(self, head_dim: int, config: Settings | None = None, partial: bool = False) -> Rope:
         """With `partial`, the config may have only the first part of a head turn."""
@@ -86,10 +103,18 @@ class Parts:
     def program(
         self, blocks: Iterable[Block], embedding_gain: float = 1.0, logit_gain: float = 1.0, logit_cap: float = 0.0
     ) -> Program:
-        embedding, head = self._embedding_and_head()
+        blocks, (embedding, head) = tuple(blocks), self._embedding_and_head()
         # An error in the head goes straight into the logits, so it never has fewer than 8 bits.
         output = Linear(head, gain=logit_gain, least_bits=8)
-        return Program(embedding, tuple(blocks), self.norm("model.norm"), output, embedding_gain, logit_cap)
+        return Program(embedding, blocks, self.norm("model.norm"), output, embedding_gain, logit_cap)
+
+    def head(self, model: Program, names: Iterable[str], blocks: Callable[[], Iterable[Block]]) -> Program | None:
+        """A drafting head, if one is stored. `names` are those of its two first norms, its join and its last norm."""
+        embedding_norm, hidden_norm, join, norm = names
+        if not self.weights.among(f"{join}.weight"):
+            return None
+        first = Join(self.norm(embedding_norm), self.norm(hidden_norm), self.linear(join, self.hidden, 2 * self.hidden))
+        return replace(model, blocks=(first, *blocks()), norm=self.norm(norm))
 
     def _embedding_and_head(self) -> tuple[Weight, Weight]:
         weights, tied = self.weights, self.config.flag("tie_word_embeddings", False)
@@ -116,8 +141,11 @@ class Parts:
 class Layer:
     """Names are relative to the layer. A block's further fields are set with `dataclasses.replace`."""
 
-    def __init__(self, parts: Parts, number: int) -> None:
-        self.parts, self.number, self.name = parts, number, f"model.layers.{number}"
+    def __init__(self, parts: Parts, number: int, stack: str = "model.layers") -> None:
+        self.parts, self.number, self.name = parts, number, f"{stack}.{number}"
+
+    def vector(self, name: str, *shape: int) -> Floats:
+        return self.parts.weights.vector(f"{self.name}.{name}", *shape)
 
     def norm(self, name: str, size: int | None = None) -> Norm:
         return self.parts.norm(f"{self.name}.{name}", size)
@@ -125,10 +153,21 @@ class Layer:
     def linear(self, name: str, outputs: int, inputs: int | None = None, bias: bool = False) -> Linear:
         return self.parts.linear(f"{self.name}.{name}", outputs, inputs or self.parts.hidden, bias)
 
-    def fused(self, name: str, *heights: int) -> list[Linear]:
-        """Matrices that are stored as one."""
-        whole = self.parts.weights.take(f"{self.name}.{name}.weight", sum(heights), self.parts.hidden)
-        return [*map(Linear, whole.split(heights))]
+    def fused(self, name: str, *heights: int, groups: int = 1, bias: bool = False) -> list[Linear]:
+        """Matrices that are stored as one: in each of `groups`, so many rows of each."""
+        whole = self.linear(name, groups * sum(heights), bias=bias)
+        views = [
+            Picked(whole.weight, groups, *run) for run in zip(accumulate(heights, initial=0), heights, strict=False)
+        ]
+        weights = cast(Tensor, whole.weight).split(heights) if groups == 1 else views
+        biases = [None if whole.bias is None else view.pick(whole.bias) for view in views]
+        return [*map(Linear, weights, biases)]
+
+    def convolution(self, name: str, channels: int, taps_key: str, bias: bool = False) -> Convolution:
+        if (taps := self.parts.config.count(taps_key)) > _MOST_TAPS:
+            raise self.parts.config.invalid(taps_key, f"at most {_MOST_TAPS}")
+        weight = self.vector(f"{name}.weight", channels, 1, taps)[:, 0].T.copy()
+        return Convolution(weight, self.vector(f"{name}.bias", channels) if bias else None)
 
     def result(self, name: str, inputs: int, bias: bool = False) -> Linear:
         """A block's last matrix, whose output joins the residual stream."""
@@ -145,12 +184,16 @@ class Layer:
         head_norms: bool = False,
         **fields: Any,
     ) -> Attention:
-        """`stored` names the input matrices that there are, or is "qkv" if they are fused."""
+        """`stored` names the input matrices that there are, or is "qkv" if they are fused. "q+g" has a gate."""
         sizes = {"q": shape.heads * shape.head_dim} | dict.fromkeys("kv", shape.kv_heads * shape.head_dim)
         if stored == "qkv":
             found = dict(zip(sizes, self.fused("self_attn.qkv_proj", *sizes.values()), strict=True))
         else:
-            found = {each: self.linear(f"self_attn.{each}_proj", sizes[each], bias=bias) for each in stored.split()}
+            plain = [each for each in stored.split() if each in sizes]
+            found = {each: self.linear(f"self_attn.{each}_proj", sizes[each], bias=bias) for each in plain}
+        if "q+g" in stored:
+            halves = self.fused("self_attn.q_proj", shape.head_dim, shape.head_dim, groups=shape.heads, bias=bias)
+            found["q"], fields["gate"] = halves
         normed = [each for each in "qk" if head_norms and each in found]
         norms = {each: self.norm(f"self_attn.{each}_norm", shape.head_dim) for each in normed}
         block = Attention(
@@ -174,12 +217,15 @@ class Layer:
         name: str = "mlp",
         norm: str = "post_attention_layernorm",
         fused: bool = False,
+        gated: bool = True,
         bias: bool = False,
         **fields: Any,
     ) -> GatedMlp:
         size = size or self.parts.config.count("intermediate_size")
+        gate: Linear | None
         if fused:
             gate, up = self.fused(f"{name}.gate_up_proj", size, size)
         else:
-            gate, up = (self.linear(f"{name}.{each}_proj", size, bias=bias) for each in ("gate", "up"))
+            gate = self.linear(f"{name}.gate_proj", size, bias=bias) if gated else None
+            up = self.linear(f"{name}.up_proj", size, bias=bias)
         return GatedMlp(self.norm(norm), gate, up, self.result(f"{name}.down_proj", size, bias), **fields)

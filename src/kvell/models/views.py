@@ -69,6 +69,31 @@ class Alternate:
         return self.stored.read(slice(self.first, None, 2))
 
 
+@dataclass(frozen=True)
+class Picked:
+    """The same run of rows from each of some equal groups, such as heads."""
+
+    stored: Weight
+    groups: int
+    first: int
+    count: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.groups * self.count, self.stored.shape[1]
+
+    @property
+    def itemsize(self) -> int:
+        return self.stored.itemsize
+
+    def read(self) -> NDArray[Any]:
+        return self.pick(self.stored.read())
+
+    def pick(self, rows: NDArray[Any]) -> NDArray[Any]:
+        grouped = rows.reshape(self.groups, -1, *rows.shape[1:])
+        return np.ascontiguousarray(grouped[:, self.first : self.first + self.count]).reshape(-1, *rows.shape[1:])
+
+
 @cache
 def _mxfp4_pairs() -> NDArray[np.uint32]:
     """By scale and byte, its two values in bfloat16, which holds them exactly."""

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from kvell.kernels.carry import NO_STORE, CarryPlan, list_spans
+from kvell.kernels.delta_net import steps_and_decays, unit_length
 from kvell.kernels.gating import ExpertWeights
 from kvell.kernels.tiles import AttentionPlan, Sequences
 from kvell.ops.arrays import Indexes
 from kvell.ops.attention_job import AttentionJob
 from kvell.ops.gpu_indexes import beside
+from kvell.program.step import RECENT_ROWS
 
 try:
     from kvell.kernels import cuda
@@ -58,3 +62,38 @@ def mix_experts(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: 
         return torch.zeros_like(x)
     with torch.cuda.device(x.device):
         return cuda.mix_experts(x, ExpertWeights(gate_up, down), weights, beside(x, ids)).to(x.dtype)
+
+
+def convolve(x: Tensor, taps: Tensor, bias: Tensor, state: Tensor, silu: bool) -> tuple[Tensor, Tensor]:
+    after = torch.cat([state, x[:, max(0, x.shape[1] - state.shape[1]) :].float()], dim=1)
+    after = after[:, after.shape[1] - state.shape[1] :].clone()
+    if not x.numel():
+        return x.clone(), after
+    pool, rows = torch.nn.functional.pad(state.flatten(1), (0, 1)), x.float().flatten(0, 1).contiguous()
+    cells, plan = _in_own_pages(x, state.shape[1] + RECENT_ROWS, x.shape[2], stores=False)
+    with torch.cuda.device(x.device):
+        return cuda.convolve(rows, taps, bias, silu, pool, cells, plan).view(x.shape).to(x.dtype), after
+
+
+def delta_net(
+    query: Tensor, key: Tensor, value: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    after = state.clone()
+    if not value.numel():
+        return value.clone(), after
+    queries, keys = unit_length(query.flatten(0, 1), key.flatten(0, 1))
+    decays, strengths = steps_and_decays(a.flatten(0, 1), dt_bias, a_log.exp())[1], b.flatten(0, 1).sigmoid()
+    where = after.flatten(1), *_in_own_pages(value, state.shape[1], state[0, 0].numel(), stores=True)
+    with torch.cuda.device(value.device):
+        return cuda.scan(queries, keys, value.flatten(0, 1), decays, strengths, True, *where).view(value.shape), after
+
+
+def _in_own_pages(x: Tensor, pieces: int, floats: int, stores: bool) -> tuple[Tensor, CarryPlan]:
+    """The cells and the plan for x [batch, tokens, ...], where each sequence's state is one page of equal pieces."""
+    batch, end = len(x), 1 + x.shape[1]  # from position 1, since no state is read at 0
+    spans, owners, fresh = list_spans([(1, 1, end if stores else NO_STORE, end)] * batch)
+    pages = np.arange(batch, dtype=np.int32)[:, None].repeat(3, axis=1)
+    cells = np.arange(pieces)[:, None] * [0, floats]
+    return beside(x, cells), CarryPlan(
+        spans, beside(x, spans), beside(x, pages), 1, beside(x, owners), beside(x, fresh)
+    )

@@ -69,6 +69,14 @@ class Activation:
     shift: float = 0.0
 
 
+@dataclass(frozen=True)
+class Convolution:
+    """Causal, and for each channel by itself: y[t] = bias + the sum of weight[j] * x[t - taps + 1 + j]."""
+
+    weight: Floats  # [taps, channels]
+    bias: Floats | None = None
+
+
 NO_ROPE = Rope(np.empty(0, np.float32))
 SILU = Activation()
 GELU = Activation(slope=1.5957691216057308, cubic=1.5957691216057308 * 0.044715)  # by tanh; the slope is √(8 / π)
@@ -87,6 +95,20 @@ class Memory(NamedTuple):
         return self.heads * self.head_dim * (2 if self.latent else 4)
 
 
+class State(NamedTuple):
+    """What a block keeps of a whole sequence, in float32: its convolution's last inputs, and a matrix for each head."""
+
+    earlier: int  # rows of inputs
+    channels: int
+    rates: int = 0  # further inputs of a token, which bypass the convolution
+    heads: int = 0
+    head_floats: int = 0
+
+    @property
+    def bytes(self) -> int:
+        return 4 * (self.earlier * self.channels + self.heads * self.head_floats)
+
+
 class Block:
     def leaves(self) -> Iterator[Block]:
         yield self
@@ -100,6 +122,10 @@ class Block:
 
     @property
     def memory(self) -> Memory | None:
+        return None
+
+    @property
+    def state(self) -> State | None:
         return None
 
 
@@ -125,6 +151,7 @@ class Attention(Block):
     value_norm: Norm | None = None
     sinks: Floats | None = None  # [heads]: the score of one more key, which has no value
     growth: tuple[float, int] = (0.0, 1)  # (β, n): queries are multiplied by 1 + β ln(1 + position // n)
+    gate: Linear | None = None  # what the heads give is multiplied by sigmoid(gate(n))
     after: Norm | None = None
 
     @property
@@ -178,15 +205,97 @@ class LatentAttention(Block):
 
 
 @dataclass(frozen=True)
-class GatedMlp(Block):
-    """x += down(activation(gate(n), up(n))), with n = norm(x)."""
+class Recurrence(Block):
+    """Each head has a matrix S [key_dim, value_dim], which decays and takes in one token after another.
+
+    With n = norm(x), the queries, keys and values are silu(convolution(inputs(n))). A key head serves consecutive
+    heads. A head's step is Δ = softplus(steps(n) + step_bias), and its decay exp(-decay_rates * Δ).
+    """
 
     norm: Norm
+    inputs: tuple[Linear, Linear, Linear]  # queries, keys and values
+    convolution: Convolution
+    steps: Linear
+    step_bias: Floats  # [heads], as is the next
+    decay_rates: Floats
     gate: Linear
+    result_norm: Norm
+    output: Linear
+    key_heads: int
+
+    @property
+    def heads(self) -> int:
+        return len(self.step_bias)
+
+    @property
+    def key_dim(self) -> int:
+        return self.inputs[1].weight.shape[0] // self.key_heads
+
+    @property
+    def value_dim(self) -> int:
+        return self.inputs[2].weight.shape[0] // self.heads
+
+    @property
+    def rates(self) -> tuple[Linear, ...]:
+        return (self.steps,)
+
+    @property
+    def state(self) -> State:
+        taps, channels = self.convolution.weight.shape
+        return State(taps - 1, channels, len(self.rates) * self.heads, self.heads, self.key_dim * self.value_dim)
+
+
+@dataclass(frozen=True)
+class DeltaNet(Recurrence):
+    """k has length 1, and q length 1 / √key_dim. S *= decay, and then S += k ⊗ sigmoid(strengths(n)) (v - Sᵀk).
+
+    x += output(result_norm(Sᵀq) * silu(gate(n))), where the norm acts on each head.
+    """
+
+    strengths: Linear
+
+    @property
+    def rates(self) -> tuple[Linear, ...]:
+        return self.steps, self.strengths
+
+
+@dataclass(frozen=True)
+class Mamba2(Recurrence):
+    """S = decay * S + k ⊗ Δv. Its papers call the queries C, the keys B, and key heads groups.
+
+    x += output(result_norm((Sᵀq + skip * v) * silu(gate(n)))), where the norm acts on the heads of each key head.
+    """
+
+    skip: Floats  # [heads]
+
+
+@dataclass(frozen=True)
+class ShortConvolution(Block):
+    """x += output(gate(n) * convolution(inputs[0](n) * inputs[1](n))), with n = norm(x)."""
+
+    norm: Norm
+    inputs: tuple[Linear, Linear]
+    convolution: Convolution
+    gate: Linear
+    output: Linear
+
+    @property
+    def state(self) -> State:
+        taps, channels = self.convolution.weight.shape
+        return State(taps - 1, channels)
+
+
+@dataclass(frozen=True)
+class GatedMlp(Block):
+    """x += down(activation(gate(n), up(n))), with n = norm(x). Without a gate, the activation is relu(up(n))²."""
+
+    norm: Norm
+    gate: Linear | None
     up: Linear
     down: Linear
     activation: Activation = SILU
     after: Norm | None = None
+    share: Linear | None = None  # of one output: the result is multiplied by sigmoid(share(n))
 
 
 @dataclass(frozen=True)
@@ -198,7 +307,7 @@ class Experts(Block):
 
     norm: Norm
     router: Linear
-    gates: tuple[Linear, ...]
+    gates: tuple[Linear, ...]  # or none, as in `GatedMlp`
     ups: tuple[Linear, ...]
     downs: tuple[Linear, ...]
     chosen: int
@@ -210,9 +319,17 @@ class Experts(Block):
     scales: Floats | None = None
     activation: Activation = SILU
     after: Norm | None = None
+    sum_bias: float = 1e-20  # joins the sum of sigmoids when they are scaled to 1, since all may be zero
+    narrow: Linear | None = None  # the experts take narrow(n), and their sum goes through `widen`
+    widen: Linear | None = None
+
+    @property
+    def gate_up(self) -> list[Linear]:
+        """Expert by expert."""
+        return [part for pair in zip(*filter(None, (self.gates, self.ups)), strict=True) for part in pair]
 
     def matrices(self) -> Iterator[tuple[Linear, float]]:
-        yield self.router, 1.0
+        yield from ((part, 1.0) for part in (self.router, self.narrow, self.widen) if part)
         for part in (*self.gates, *self.ups, *self.downs):
             yield part, self.chosen / len(self.downs)
 
@@ -233,6 +350,15 @@ class LayerEmbedding(Block):
     output: Linear
     activation: Activation
     after: Norm | None = None
+
+
+@dataclass(frozen=True)
+class Join(Block):
+    """Opens a drafting head: x = output(norm(x) beside given_norm(h)), where the caller gives each token's h."""
+
+    norm: Norm
+    given_norm: Norm
+    output: Linear
 
 
 @dataclass(frozen=True)

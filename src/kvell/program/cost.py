@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvell.program.blocks import Attending, Block, Experts, Program
+from kvell.program.blocks import Attending, Block, DeltaNet, Experts, Program, Recurrence
 
 
 class KeyCost(NamedTuple):
@@ -38,6 +38,8 @@ class Cost:
     storing_share: tuple[float, float]  # of the operations of those two, in the layers that every token passes
     expert_share: float = 0.0  # of weight_bytes
     chosen_share: float = 1.0  # of the experts, for one token
+    state_bytes: int = 0  # read once per step and sequence
+    recurrent_operations: int = 0  # per token, in float32
     # Blocks whose ops Python starts one by one, which takes as long in a small model as in a large one.
     launched_blocks: int = 0
 
@@ -50,15 +52,15 @@ class Cost:
         """The operations and the bytes for a token that predicts after so many keys."""
         near = min(keys, self.window)
         return (
-            keys * self.full.operations + near * self.windowed.operations,
-            keys * self.full.bytes + near * self.windowed.bytes,
+            keys * self.full.operations + near * self.windowed.operations + self.recurrent_operations,
+            keys * self.full.bytes + near * self.windowed.bytes + self.state_bytes,
         )
 
     def attending_in_prompt(self, tokens: int) -> float:
         """The mean operations for a token of a prompt."""
         near = min(tokens, self.window)
         full, windowed = tokens / 2 * self.full.operations, (near - near**2 / (2 * tokens)) * self.windowed.operations
-        return full * self.storing_share[0] + windowed * self.storing_share[1]
+        return full * self.storing_share[0] + windowed * self.storing_share[1] + self.recurrent_operations
 
     @classmethod
     def of(cls, program: Program, weight_bytes: int) -> Cost:
@@ -68,7 +70,9 @@ class Cost:
         body, head = _operations(leaves[:passed]), _operations(leaves[passed:])
         head += 2 * math.prod(program.head.weight.shape)
         mixtures = [leaf for leaf in leaves if isinstance(leaf, Experts)]
-        experts = sum(6 * block.chosen * math.prod(block.downs[0].weight.shape) for block in mixtures)
+        experts = sum(
+            (6 if block.gates else 4) * block.chosen * math.prod(block.downs[0].weight.shape) for block in mixtures
+        )
         kinds = [[block for block in attending if bool(block.window) == windowed] for windowed in (False, True)]
         full, windowed = (KeyCost.of(kind, program) for kind in kinds)
         storing = [sum(block.source is None for block in kind) / max(1, len(kind)) for kind in kinds]
@@ -82,6 +86,12 @@ class Cost:
             storing_share=(storing[0], storing[1]),
             expert_share=experts / (body + head),
             chosen_share=mixtures[0].chosen / len(mixtures[0].downs) if mixtures else 1.0,
+            state_bytes=sum(leaf.state.bytes for leaf in leaves if leaf.state),
+            recurrent_operations=sum(
+                (7 if isinstance(leaf, DeltaNet) else 5) * leaf.heads * leaf.state.head_floats
+                for leaf in leaves
+                if isinstance(leaf, Recurrence)
+            ),
         )
 
 

@@ -47,6 +47,8 @@ class Fingerprint:
                 self.add(number, type(block).__name__, ascii(options))
         if layout.tables > 1:
             self.add(ascii([(slot.table, slot.offset) for slot in layout.slots]))
+        for cells in layout.cells:
+            self.add_array(cells)
 
     def hexdigest(self) -> str:
         return self._hash.hexdigest()

@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 PAGE_TOKENS = 32
+RECENT_ROWS = 32  # how far a sequence may run ahead of its stored state
 NO_TOKEN = -1  # predicted when the logits are not finite
+SEED_STRIDE = 0x9E3779B97F4A7C15  # between the noise of two positions
 BIAS = np.dtype([("token", np.int32), ("value", np.float32)])
 
 Prediction = tuple[int, float, tuple[tuple[int, float], ...]]  # token, its logprob, the likeliest (token, logprob)s
@@ -34,6 +36,21 @@ class Sampling:
     logprobs: int = -1  # how many likeliest tokens to report; -1 skips logprobs altogether
     prompt_logprobs: int = -1
 
+    def seed_from(self, position: int) -> int:
+        """The seed that gives a sequence the noise that this one has from `position` on."""
+        return (self.seed + SEED_STRIDE * position) % 2**64
+
+
+class Carry(NamedTuple):
+    """A span's recurrent state. It cannot be taken back, so it is stored only as far as the tokens are certain.
+
+    The inputs of later tokens wait in the *recent* pages, and the next step replays those that turned out right.
+    """
+
+    pages: NDArray[np.int32]  # the state to read, where to write it (perhaps the same), and the recent ones if needed
+    settled: int  # the tokens in the state that is read, at most `start`. With 0, nothing is read
+    firm: int  # the tokens in the state that is written: from `settled` to the span's end
+
 
 class Work(NamedTuple):
     """Compute positions [start, start + length) of a sequence. The last `outputs` of them predict their next token."""
@@ -45,3 +62,5 @@ class Work(NamedTuple):
     outputs: int
     sampling: Sampling
     masks: NDArray[np.uint32] | None = None  # [last outputs, words]: a bit for each token that may be sampled
+    carry: Carry | None = None  # for a model with recurrent blocks
+    given: NDArray[np.float32] | None = None  # [length, hidden], for a drafting head

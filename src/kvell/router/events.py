@@ -39,6 +39,15 @@ class Stored(NamedTuple):
     adapter: str | None = None
     salt: str | None = None
     extras: list[bytes] | None = None  # for each block, what else decides its contents; None if the event does not say
+    needs_snapshots: bool = False  # the node can resume only after a block that has one
+
+
+class Snapshotted(NamedTuple):
+    """A recurrent state after each of these blocks has come or gone."""
+
+    engine_hashes: list[int]
+    medium: str | None
+    stored: bool
 
 
 class Removed(NamedTuple):
@@ -55,7 +64,7 @@ class Skipped(NamedTuple):
     reason: str
 
 
-Event = Stored | Removed | Cleared | Skipped
+Event = Stored | Removed | Snapshotted | Cleared | Skipped
 
 
 class Batch(NamedTuple):
@@ -112,9 +121,16 @@ def _event(raw: msgspec.Raw) -> Event:
         match fields := msgspec.msgpack.decode(raw):
             case {"type": "BlockStored" | "BlockRemoved", "locality": str(place)} if place.upper() == "REMOTE":
                 return Skipped("remote")
+            case {"type": "BlockStored" | "BlockRemoved" as kind, "snapshot_group": int(group)} if (
+                fields.get("group_idx") == group
+            ):
+                hashes, medium, _ = _removed(msgspec.convert(fields, _WireRemoved))
+                return Snapshotted(hashes, medium, kind == "BlockStored")
             case {"type": "BlockStored"}:
                 salt = msgspec.convert(fields.get("cache_salt"), str | None)
-                return _stored(msgspec.convert(fields, _WireStored), salt)
+                return _stored(msgspec.convert(fields, _WireStored), salt)._replace(
+                    needs_snapshots="snapshot_group" in fields
+                )
             case ["BlockStored", *values]:
                 return _stored(msgspec.convert(_named(_WireStored, values), _WireStored), None)
             case {"type": "BlockRemoved"}:

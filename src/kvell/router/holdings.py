@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kvell.router.events import Stored
+from kvell.router.events import Snapshotted, Stored
 from kvell.router.hashing import TOKEN_BYTES, block_hash, root_hash
 from kvell.router.table import LAYERS, BlockTable
 
@@ -21,6 +21,10 @@ class Holdings:
         self.slot = table.take_slot()
         self.block_size = block_size
         self.partial = False  # the group keeps only some of a prompt's blocks, as under a sliding window
+        self.needs_snapshots = False
+        self._snapshots: dict[int, int] = {}  # by engine hash, a bit for each layer that has the state after the block
+        self._named: dict[int, int] = {}  # the router hashes of those blocks, where they are known
+        self._resumes: set[int | None] = set()  # the same, to look up
         self._table = table
         self._size_settled = block_size is not None
         self._mappings: dict[int, int] = {}
@@ -30,6 +34,7 @@ class Holdings:
 
     def store(self, event: Stored, layer: int) -> str | None:
         """Returns why some of the blocks were left out, if any were."""
+        self.needs_snapshots |= event.needs_snapshots
         if (obstacle := self._why_not_hashable(event)) is None:
             router_hashes: list[int | None] = [*self._compute(event, layer)]
         else:
@@ -40,6 +45,8 @@ class Holdings:
         for engine_hash, router_hash in zip(event.engine_hashes, router_hashes, strict=True):
             if router_hash is None:
                 continue
+            if engine_hash in self._snapshots:
+                self._name_snapshot(engine_hash, router_hash)
             mapping = mappings.get(engine_hash, router_hash)
             if mapping & _HASH != router_hash:
                 self._table.add(arrived, self.slot + layer)
@@ -67,6 +74,20 @@ class Holdings:
                 self._departed[engine_hash] = mapping
         self._table.remove(gone, self.slot + layer)
 
+    def note_snapshots(self, event: Snapshotted, layer: int) -> None:
+        """One may be announced before its block."""
+        self.needs_snapshots = True
+        for engine_hash in event.engine_hashes:
+            if layers := self._snapshots.pop(engine_hash, 0) & ~(1 << layer) | event.stored << layer:
+                self._snapshots[engine_hash] = layers
+            self._name_snapshot(engine_hash, self._resolve(engine_hash) if layers else None)
+
+    def resumable(self, router_hashes: list[int], blocks: int) -> int:
+        """How many of so many leading blocks the node can go on from."""
+        if not self.needs_snapshots:
+            return blocks
+        return next((depth for depth in range(blocks, 0, -1) if router_hashes[depth - 1] in self._resumes), 0)
+
     def end_batch(self) -> None:
         if len(self._departed) >= DEPARTED_BLOCKS:
             self._departed, self._departed_earlier = {}, self._departed
@@ -76,6 +97,13 @@ class Holdings:
             held = (mapping & _HASH for mapping in self._mappings.values() if mapping >> shift & _MOST_COPIES)
             self._table.remove(held, self.slot + layer)
         self._mappings, self._departed, self._departed_earlier = {}, {}, {}
+        self._snapshots, self._resumes, self._named = {}, set(), {}
+
+    def _name_snapshot(self, engine_hash: int, router_hash: int | None) -> None:
+        self._resumes.discard(self._named.pop(engine_hash, None))
+        if router_hash is not None:
+            self._named[engine_hash] = router_hash
+            self._resumes.add(router_hash)
 
     def _why_not_hashable(self, event: Stored) -> str | None:
         """The whole test of whether router hashes can be computed from an event. None if they can."""

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from kvell.errors import OptionError
-from kvell.router.events import Batch, Cleared, Layer, Removed, Skipped, Stored, decode, layer_of
+from kvell.router.events import Batch, Cleared, Layer, Removed, Skipped, Snapshotted, Stored, decode, layer_of
 from kvell.router.hashing import TOKEN_BYTES, Prompt, TokenIds
 from kvell.router.holdings import Holdings
 from kvell.router.table import BlockTable
@@ -97,31 +97,37 @@ class PrefixIndex:
         for lead in self._leads.get(node_id, ()):
             if lead.block_size and (hashes := prompt.hashes(lead.block_size)):
                 for layer, rate in enumerate(rates):
-                    rates[layer] = max(rate, self._table.run(hashes, lead.slot + layer) / len(hashes))
+                    rates[layer] = max(
+                        rate, lead.resumable(hashes, self._table.run(hashes, lead.slot + layer)) / len(hashes)
+                    )
         return rates
 
     def match(self, prompt: Prompt, node_ids: Iterable[NodeId]) -> dict[NodeId, Hit]:
         """What each node could reuse, if anything. That leaves out the last token, which must be run to predict."""
-        owners: dict[int, dict[int, NodeId]] = {}  # by block size and slot
+        owners: dict[int, dict[int, tuple[NodeId, Holdings]]] = {}  # by block size and slot
         for node_id in node_ids:
             for lead in self._leads.get(node_id, ()):
                 assert lead.block_size
-                owners.setdefault(lead.block_size, {})[lead.slot] = node_id
+                owners.setdefault(lead.block_size, {})[lead.slot] = node_id, lead
         hits: dict[NodeId, Hit] = {}
         for size, slots in owners.items():
-            runs = self._table.walk(prompt.reusable(size), sum(1 << slot for slot in slots))
-            for slot, (gpu, cpu, ssd) in runs.items():
-                node_id, hit = slots[slot], Hit(gpu * size, cpu * size, ssd * size)
+            hashes = prompt.reusable(size)
+            for slot, run in self._table.walk(hashes, sum(1 << slot for slot in slots)).items():
+                node_id, lead = slots[slot]
+                if (blocks := lead.resumable(hashes, sum(run))) < sum(run):
+                    run = self._table.walk(hashes[:blocks], 1 << slot).get(slot, [0, 0, 0])
+                hit = Hit(run[0] * size, run[1] * size, run[2] * size)
                 if node_id not in hits or sum(hit) > sum(hits[node_id]):
                     hits[node_id] = hit
         return hits
 
     def _apply(
-        self, ranks: dict[int, dict[int, Holdings]], groups: dict[int, Holdings], event: Stored | Removed
+        self, ranks: dict[int, dict[int, Holdings]], groups: dict[int, Holdings], event: Stored | Removed | Snapshotted
     ) -> str | None:
         if (layer := layer_of(event.medium)) is None:
             return "unknown_medium"
-        group = _lead(groups) if event.group is None else groups.get(event.group)
+        number = 0 if isinstance(event, Snapshotted) else event.group
+        group = _lead(groups) if number is None else groups.get(number)
         if isinstance(event, Removed):
             if group:
                 group.remove(event.engine_hashes, _NUMBERS[layer])
@@ -129,7 +135,10 @@ class PrefixIndex:
         if group is None:
             if sum(map(len, ranks.values())) >= _MOST_CACHES:
                 return "too_many_caches"
-            group = groups[event.group or 0] = Holdings(self._table, self._block_size)
+            group = groups[number or 0] = Holdings(self._table, self._block_size)
+        if isinstance(event, Snapshotted):
+            group.note_snapshots(event, _NUMBERS[layer])
+            return None
         # Releases that name no kind still show a window, by listing fewer blocks than their tokens cover.
         skips = 0 < len(event.engine_hashes) * event.block_size * TOKEN_BYTES < len(event.tokens)
         group.partial |= event.kind not in _WHOLE_PROMPT_KINDS or (event.kind is None and skips and layer is Layer.GPU)

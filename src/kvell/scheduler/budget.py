@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from kvell.scheduler.cost import StepCost
@@ -28,8 +28,11 @@ def planned_seconds(streams: Iterable[Span]) -> float:
 class Budget:
     """Streams come first. Prompts share the tokens that are left, and the time under the streams' pause targets."""
 
-    def __init__(self, limits: StepLimits, cost: StepCost, streams: list[Span]) -> None:
-        self._limits, self._cost, self._streams = limits, cost, streams
+    def __init__(
+        self, limits: StepLimits, cost: StepCost, streams: list[Span], cut: Callable[[Request, int, int], int]
+    ) -> None:
+        """`cut` says where a span from one position to another should end instead."""
+        self._limits, self._cost, self._streams, self._cut = limits, cost, streams, cut
         self._prompts: dict[Request, int] = {}
         self._tokens = limits.step_tokens - len(streams)
         self._work = math.inf
@@ -49,10 +52,12 @@ class Budget:
         given = self._prompts.get(request, 0)
         start, scored = request.computed + given, request.next_output < request.known - 1
         length = min(request.known - start, math.ceil(self._tokens * share))
+        length = max(0, self._cut(request, request.computed, start + length) - start)
         if self._work < math.inf:
             affordable = self._cost.length_for(start, max(0.0, self._work * share), scored)
             cut, length = affordable < length, min(length, max(affordable, not self._prompts))
             self._work = 0 if cut and share == 1 else self._work - self._cost.work(start, length, scored * length)
+            length = self._cut(request, request.computed, start + length) - start
         if length > 0:
             self._prompts[request] = given + length
             self._tokens -= length

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from kvell.cache import loader
@@ -17,6 +17,7 @@ from kvell.scheduler.fairness import Shares, Turns
 from kvell.scheduler.request import Request, Reuse, Span
 
 LOAD_GRACE_SECONDS = 2.0  # a load is given up once it is this far behind what computing the pages would have taken
+_MOST_FOLLOWERS = 128  # waiting requests that a prompt is compared with as it starts
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Scheduler:
         request.number, terms = next(self._numbers), request.terms
         request.rank = terms.priority, self._clock() + terms.first_token_seconds, request.number
         self._turns.join(request)
+        self._note_partings(self.running, [request])
 
     def remove(self, request: Request) -> None:
         """Ends a request in any state. Its full pages stay cached."""
@@ -75,7 +77,7 @@ class Scheduler:
         spans = [Span(request, request.computed, 1) for request in streams[: self.limits.step_tokens]]
         if not (started or self.waiting):  # most steps, and their planning counts against decode speed
             return spans
-        budget = Budget(self.limits, self.cost, spans)
+        budget = Budget(self.limits, self.cost, spans, self.cache.side.cut)
         # Admitting right after a preemption would only cause the next.
         self._plan_prompts(budget, started, admitting=self.preemptions == preemptions)
         return [span for span in budget.spans() if span.request in self.running]
@@ -90,7 +92,7 @@ class Scheduler:
     def commit(self, span: Span) -> None:
         """`advance` for a span that has been computed, whose full pages can therefore be shared."""
         self.advance(span)
-        self.cache.publish(span.request, span.request.computed // self.cache.page_tokens)
+        self.cache.commit(span.request, span.request.computed)
 
     def audit(self) -> None:
         assert not any(request.page_count or request in self.running for request in self.waiting)
@@ -147,13 +149,18 @@ class Scheduler:
         request.follows, limit = None, self._reusable(request)
         depth = len(self.cache.match(request, limit))
         for other in self.running if depth < limit else ():
-            coming = other.published <= depth < other.prompt_tokens // size
-            if coming and other.key(depth) == request.key(depth):
-                request.follows = other, depth
-                if self.cache.window.tables:
-                    other.resumes.add(request.shared_tokens(other) // size)
+            page = self.cache.side.awaited(other, request, depth, min(limit, other.prompt_tokens // size))
+            if page is not None:
+                request.follows = other, page
                 break
         return request.follows is not None
+
+    def _note_partings(self, leaders: Iterable[Request], followers: Sequence[Request]) -> None:
+        """Has prompts that are being read leave what the followers need to resume where they part from them."""
+        for leader in () if self.cache.side.resumes_anywhere else leaders:
+            pages = leader.prompt_tokens // self.cache.page_tokens
+            for follower in followers if leader.published < pages else ():
+                self.cache.side.expect(leader, leader.shared_pages(follower, min(pages, self._reusable(follower))))
 
     def _reusable(self, request: Request) -> int:
         # A position whose prediction is wanted must be computed, even if its KV is cached.
@@ -169,6 +176,7 @@ class Scheduler:
         cache.attach(request, hits)
         cache.grow(request, request.claim, soon=0)
         request.computed = len(hits) * cache.page_tokens
+        self._note_partings([request], [*itertools.islice(self.waiting, _MOST_FOLLOWERS)])
         if load := cache.load(request, limit):
             self.loading[request], request.paused = _Loading(load, self._clock()), True
         else:
@@ -186,7 +194,7 @@ class Scheduler:
             freed = sum(count == pool.holders(page) for page, count in released.items())
             needed = pages - sum(pool.holders(page) > released[page] for page in hits)
             # Pages for each to grow into, or it would soon be preempted.
-            spare = 0 if request.pinned else staying * (1 + self.cache.window.tables)
+            spare = 0 if request.pinned else staying * (1 + self.cache.side.growth)
             if staying < self.limits.running and needed + spare <= pool.available + freed:
                 break
             if len(self._turns.tenants) == 1 or request.pinned:

@@ -58,6 +58,7 @@ class Request(Chain):
             self.prompt_tokens = len(prompt)
         self.terms, self.pinned = terms or Terms(), pinned
         self.known = self.prompt_tokens
+        self.ends_prompt_at(self.known)
         self.computed = 0  # positions below this have KV, or will have before any later span runs
         self.next_output = 0 if score_prompt else self.known - 1  # the first position whose prediction is wanted
         self.paused = False  # it keeps its pages, and gets no spans
@@ -76,11 +77,6 @@ class Request(Chain):
     def claim(self) -> int:
         """The tokens that it needs pages for."""
         return len(self.tokens) if self.pinned else self.known
-
-    def shared_tokens(self, other: Request) -> int:
-        length = min(self.known, other.known)
-        differing = self.tokens[:length] != other.tokens[:length]
-        return int(differing.argmax()) if differing.any() else length
 
     def append(self, token: int) -> None:
         self.own()

@@ -6,19 +6,15 @@ from collections.abc import Sequence
 
 from kvell import _native
 from kvell.cache.keys import Space
-from kvell.speculative.drafter import Draftable, Guess
+from kvell.scheduler.request import Request
+from kvell.speculative.drafter import Draftable, Drafter, Guess
 
 _ODDS = (0.0, 0.1, 0.25, 0.4, 0.55, 0.55, 0.7, 0.7, 0.7, 0.7, 0.9)  # by the length of the match
 
 
-class NgramDrafter:
-    runs_a_model = False
-
+class NgramDrafter(Drafter):
     def __init__(self) -> None:
-        self._matches: dict[Draftable, tuple[int, int]] = {}  # where the earlier occurrence ends, and its length
-
-    def seconds(self, requests: Sequence[Draftable]) -> float:
-        return 0.0
+        self._matches: dict[Request, tuple[int, int]] = {}  # where the earlier occurrence ends, and its length
 
     def guess(self, requests: Sequence[Draftable], depth: int, seconds: float) -> list[Guess | None]:
         guesses: list[Guess | None] = []
@@ -30,7 +26,7 @@ class NgramDrafter:
             guesses.append(Guess(request.tokens.item(end + depth), odds) if length else None)
         return guesses
 
-    def release(self, request: Draftable) -> None:
+    def release(self, request: Request) -> None:
         self._matches.pop(request, None)
 
     def forget(self, space: Space) -> None:

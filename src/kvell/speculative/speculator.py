@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import cast
 
+from kvell.program.blocks import Floats
 from kvell.scheduler.budget import planned_seconds
 from kvell.scheduler.core import Scheduler
-from kvell.scheduler.request import Span
-from kvell.speculative.drafter import Draftable, Drafter, Guess
+from kvell.scheduler.request import Request, Span
+from kvell.speculative.drafter import MOST_DRAFTS, Draftable, Drafter, Guess
 
-MOST_DRAFTS = 15  # per request and step
 _MARGIN = 1.25  # a draft must promise this many times what its time would yield otherwise, since costs are estimates
 _ANY_GUESS = 0.75  # the odds of a guess that has not been made yet
 _SLIGHT_CHANCE = 0.05
@@ -50,7 +50,8 @@ class Speculator:
 
     def __init__(self, drafter: Drafter, scheduler: Scheduler, vocab_size: int) -> None:
         self.drafter, self._scheduler, self._vocab_size = drafter, scheduler, vocab_size
-        self._records: dict[Draftable, _Record] = {}
+        self._records: dict[Request, _Record] = {}
+        self._trials = drafter.trials
 
     def extend(self, spans: list[Span]) -> list[Span]:
         """Call it for every plan, even an empty one."""
@@ -60,7 +61,7 @@ class Speculator:
         # A prompt can use all the arithmetic that a step has to spare.
         if not spans or not all(span.request.streaming for span in spans):
             return spans
-        step = _Step(self._scheduler, spans, self.eager)
+        step, self._trials = _Step(self._scheduler, spans, self.eager or self._trials > 0), max(0, self._trials - 1)
         # For each request that is still drafting, the chance that all its drafts so far are right.
         reach = dict.fromkeys((cast(Draftable, span.request) for span in spans), 1.0)
         for request in reach:
@@ -70,7 +71,13 @@ class Speculator:
         for depth in range(MOST_DRAFTS):
             if not (reach := self._draft(step, reach, depth)):
                 break
+            step.eager = self.eager  # a trial is one draft
         return [Span(span.request, span.start, 1 + step.drafts.get(span.request, 0)) for span in spans]
+
+    def observe(self, request: Request, start: int, hidden: Floats) -> None:
+        """Takes the hidden states of the positions that a step has added, if the drafter reads them."""
+        self._records.setdefault(request, _Record())
+        self.drafter.observe(request, start, hidden)
 
     def judge(self, request: Draftable, tokens: Sequence[int]) -> None:
         """Takes the tokens that a step has given a request."""
@@ -106,7 +113,7 @@ class _Step:
     """The step being planned: what it is expected to yield, and to cost."""
 
     def __init__(self, scheduler: Scheduler, spans: list[Span], eager: bool) -> None:
-        self._scheduler, self._cost, self._eager = scheduler, scheduler.cost, eager
+        self._scheduler, self._cost, self.eager = scheduler, scheduler.cost, eager
         self._work, self._tokens = scheduler.cost.work_of(spans), float(len(spans))
         self._rows_left = scheduler.limits.step_tokens - len(spans)
         self._most_seconds = planned_seconds(spans)
@@ -119,7 +126,7 @@ class _Step:
 
     def is_worth(self, tokens: float, requests: Sequence[Draftable], drafting: float = 0.0) -> bool:
         """Whether one more row for each request, and the time to draft them, pay for themselves with `tokens`."""
-        if self._eager:
+        if self.eager:
             return self._rows_left > 0 and tokens > _SLIGHT_CHANCE
         now = self.drafting + self._cost.seconds(self._work)
         then = self.drafting + drafting + self._cost.seconds(self._work + sum(map(self._row_work, requests)))
@@ -132,6 +139,8 @@ class _Step:
         # A draft takes no page that another request may need for its next token.
         depths = cache.pool.available // len(request.tables)
         if position >= request.held * cache.page_tokens and depths <= len(self._scheduler.running):
+            return False
+        if not cache.side.allow_drafts(request, len(self._scheduler.running) + 1):
             return False
         cache.grow(request, position + 1)
         request.tokens[position] = token

@@ -15,7 +15,10 @@ class Attention(Block):
         self._spec, self._slot, self._rope = block, next(reader.slots), reader.rope(block.rope)
         self._norm = reader.norm(block.norm)
         reader.fingerprint.add("attention", block.window)
-        self._inputs, self._output = reader.linear(block.query, block.key, block.value), reader.linear(block.output)
+        self._inputs, self._output = (
+            reader.linear(block.query, block.key, block.value, block.gate),
+            reader.linear(block.output),
+        )
         norms = block.query_norm, block.key_norm, block.after
         self._query_norm, self._key_norm, self._after = map(reader.optional_norm, norms)
         self._value_norm, self._sinks = reader.unhashed_norm(block.value_norm), reader.unhashed_vector(block.sinks)
@@ -24,6 +27,8 @@ class Attention(Block):
     def addend(self, x: Tensor, step: Step) -> Tensor:
         block, table, (keys, values) = self._spec, self._slot.table, step.pool.split(self._slot)
         heads = self._inputs(self._norm(x)).unflatten(1, (-1, block.head_dim))
+        if block.gate:
+            heads, gate = heads[:, : -block.heads], heads[:, -block.heads :]
         turning = heads[:, : block.heads + block.kv_heads]
         query, key = turning[:, : block.heads], turning[:, block.heads :]  # no keys where another block stores them
         if block.key:
@@ -40,6 +45,8 @@ class Attention(Block):
             step.kernels.store(key, step.batch.slots[table], keys)
         plan = step.batch.plan(block, table)
         attended = step.kernels.attend(query, keys, values, plan, block.scale, True, block.window, self._sinks)
+        if block.gate:
+            attended *= gate.sigmoid()
         return normed(self._output(attended.flatten(1)), self._after)
 
 

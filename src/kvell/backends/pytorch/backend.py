@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -22,7 +23,7 @@ from kvell.kernels.tiles import SHORT_SPAN
 from kvell.program.blocks import Floats, Program
 from kvell.program.cost import Cost
 from kvell.program.layout import PageLayout
-from kvell.program.step import PAGE_TOKENS, Prediction, Sampling, Work
+from kvell.program.step import PAGE_TOKENS, Carry, Prediction, Sampling, Work
 
 _LOGIT_ROWS = 64  # a scored prompt needs logits for every row; take them this many at a time
 _SPARE_BYTES = 1 << 29  # for cuBLAS, attention's partial sums, and gaps between tensors
@@ -37,13 +38,20 @@ class TorchBackend:
                 f"This model's heads have {head_dim} channels, and the GPU kernels take up to "
                 f"{device.largest_head}. Use --device cpu."
             )
-        self._device = device
-        self.layout = PageLayout.of(program)
-        self.vocab_size = program.vocab_size
-        self._lock, self._seconds = threading.Lock(), 0.0
+        self._device, self._lock = device, threading.Lock()
+        self._load(program, progress)
+
+    def open_head(self, program: Program) -> TorchBackend:
+        head = copy(self)
+        head._load(program, unwatched, self._decoder)
+        return head
+
+    def _load(self, program: Program, progress: Progress, model: Decoder | None = None) -> None:
+        device, self.layout, self._seconds = self._device, PageLayout.of(program), 0.0
+        self.vocab_size, self.width = program.vocab_size, len(program.norm.weight)
         with device.in_use():
             reader = WeightReader(program, self.layout, device)
-            self._decoder = Decoder(program, reader, device.kernels, progress)
+            self._decoder = Decoder(program, reader, device.kernels, progress, model)
             self._staging = Staging(program, self.layout, device)
         self.fingerprint = self._decoder.fingerprint
         launched = len(program.leaves) if device.launches_ops else 0
@@ -61,15 +69,22 @@ class TorchBackend:
         with self._device.in_use():
             return DevicePages(count, self.layout, self._device)
 
-    def step(self, batch: Sequence[Work], pool: Pages, logits: Floats | None = None) -> list[list[Prediction]]:
+    def step(
+        self, batch: Sequence[Work], pool: Pages, logits: Floats | None = None, hidden: Floats | None = None
+    ) -> list[list[Prediction]]:
         assert isinstance(pool, DevicePages)
         with self._lock, self._device.in_use():
             started, rows = time.perf_counter(), _output_rows(batch)
-            hidden = self._decoder.run(self._staging.stage(batch, len(pool)), pool)
+            staged, all_rows = self._staging.stage(batch, len(pool)), hidden is not None and len(hidden) > len(rows)
+            last = self._decoder.run(staged, pool, all_rows)
+            if hidden is not None:
+                torch.from_numpy(hidden).copy_(self._decoder.norm(last[: len(hidden)]))
+            if all_rows and staged.predicting:
+                last = last[staged.predicting[0]]
             predictions: list[Prediction] = []
             for first in range(0, len(rows), _LOGIT_ROWS):
                 some = rows[first : first + _LOGIT_ROWS]
-                scores = self._decoder.logits(hidden[first : first + len(some)])
+                scores = self._decoder.logits(last[first : first + len(some)])
                 if logits is not None:
                     torch.from_numpy(logits[first : first + len(some)]).copy_(scores)
                 predictions += predict(scores, some, self._device)
@@ -90,13 +105,13 @@ class TorchBackend:
         """A long span and a short one, so that no request waits for a kernel to compile."""
         tokens, long = np.zeros(SHORT_SPAN + 2, np.int32), SHORT_SPAN + 1
         assert len(tokens) <= PAGE_TOKENS
-        tables = self.layout.tables
-        pool, pages = self.reserve_pages(tables), np.arange(tables, dtype=np.int32)[:, None]
+        tables, count = self.layout.tables, self.layout.state.pages
+        pool, pages = self.reserve_pages(tables + count), np.arange(tables, dtype=np.int32)[:, None]
+        state = np.tile(np.arange(tables, len(pool), dtype=np.int32), 2)
         sampling = Sampling(prompt_tokens=long, temperature=1.0, top_p=0.9, logprobs=1)
-        self.step(
-            [Work(tokens, pages, 0, long, long, sampling)], pool
-        )  # all rows predict, so the last blocks see them too
-        self.step([Work(tokens, pages, long, 1, 1, sampling)], pool)
+        for start, length in ((0, long), (long, 1)):  # all rows predict, so the last blocks see them too
+            carry = Carry(state, start, start + length) if count else None
+            self.step([Work(tokens, pages, start, length, length, sampling, carry=carry)], pool)
 
 
 def _output_rows(batch: Sequence[Work]) -> list[Row]:

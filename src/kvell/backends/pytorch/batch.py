@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvell.backends.pytorch.device import Device
+from kvell.kernels.carry import NO_STORE, CarryPlan, list_spans
 from kvell.kernels.tiles import AttentionPlan, Counts, Sequences
 from kvell.program.blocks import Attending, Program
 from kvell.program.layout import PageLayout
-from kvell.program.step import PAGE_TOKENS, Work
+from kvell.program.step import PAGE_TOKENS, RECENT_ROWS, Work
 
 _LEAST_ENTRIES = 1 << 18  # enough for 64 sequences of 100,000 tokens in one table
 _ALIGNMENT = 4  # entries; Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes
@@ -28,6 +29,8 @@ class Batch(NamedTuple):
     slots: list[Tensor]  # where each token's KV goes: page * PAGE_TOKENS + offset, or -1 for padding
     plans: dict[Shape, AttentionPlan]
     predicting: tuple[Tensor, Batch] | None = None  # unless all rows do: their numbers, and a batch of them alone
+    carry: CarryPlan | None = None
+    given: Tensor | None = None  # [tokens, hidden], for a drafting head
 
     def plan(self, block: Attending, table: int) -> AttentionPlan:
         return self.plans[_shape(block)]._replace(table=table)
@@ -41,12 +44,13 @@ def decode_size(streams: int) -> int:
 class Staging:
     """Decode steps of one `decode_size` have the same shapes at the same addresses, as a CUDA graph needs.
 
-    That holds if each span is one token that predicts, and until a step outgrows the buffer. A batch is valid until the
-    next is staged.
+    That holds if each span is one token that predicts and replays none, and until a step outgrows the buffer. A batch
+    is valid until the next is staged.
     """
 
     def __init__(self, program: Program, layout: PageLayout, device: Device) -> None:
         self._vocab_size, self._tables, self._device = program.vocab_size, layout.tables, device
+        self._state = layout.state
         self._shapes = sorted({_shape(block) for block in program.attending})
         self._sharing_shapes = sorted({_shape(block) for block in program.attending if block.source is not None})
         self._allocate(_LEAST_ENTRIES)
@@ -79,15 +83,37 @@ class Staging:
             kept = np.flatnonzero(positions >= (key_counts[:streams] - outputs)[owners])
             fewer = _sequences(self._sharing_shapes, outputs, key_counts[:streams])
             arrays += [*rows[:2, kept], *(each.tiles() for each in fewer.values()), kept]
-        *sent, table = self._send([*arrays, page_ids.T])
+        carried = self._list_carries(batch, padding, pool_pages) if self._state.pages else []
+        *sent, table = self._send([*carried, *arrays, page_ids.T])
+        carry = CarryPlan(carried[0], sent[0], sent[1], self._state.pages, sent[2], sent[3]) if carried else None
+        sent, given = sent[len(carried) :], [work.given for work in batch if work.given is not None]
 
         def take(each: Iterator[Tensor], stored: int, shapes: dict[Shape, Sequences]) -> Batch:
             tokens, positions, *slots = (next(each) for _ in range(2 + stored))
             plans = {shape: AttentionPlan(lengths, next(each), table, tables) for shape, lengths in shapes.items()}
             return Batch(tokens, positions, slots, plans)
 
-        whole = take(each := iter(sent), tables, everything)
+        whole = take(each := iter(sent), tables, everything)._replace(carry=carry)
+        if given:
+            whole = whole._replace(given=self._device.upload(np.pad(np.concatenate(given), [(0, padding), (0, 0)])))
         return whole if fewer is None else whole._replace(predicting=(sent[-1], take(each, 0, fewer)))
+
+    def _list_carries(self, batch: Sequence[Work], padding: int, pool_pages: int) -> list[NDArray[np.int32]]:
+        """The `spans`, `pages`, `owners` and `fresh` of a `CarryPlan`."""
+        count, recent = self._state
+        tables, positions = np.zeros((len(batch) + padding, 2 * count + recent), np.int32), []
+        for table, work in zip(tables, batch, strict=False):
+            pages, settled, firm = work.carry or (table[:0], 0, 0)
+            end = work.start + work.length
+            lag = max(work.start - settled, end - firm)
+            if not (0 <= settled <= min(work.start, firm) and firm <= end and lag <= RECENT_ROWS):
+                raise ValueError("a span is too far from its state")
+            wanted = 2 * count + recent * (lag > 0)
+            _check("page", pages[:wanted], wanted, pool_pages)
+            table[:wanted] = pages[:wanted]
+            positions.append((settled, work.start, firm, end))
+        spans, owners, fresh = list_spans(positions + [(0, 0, NO_STORE, 1)] * padding)
+        return [spans, tables, owners, fresh]
 
     def _send(self, arrays: list[NDArray[Any]]) -> list[Tensor]:
         """The last one's tensor reaches to the buffer's end, so that its shape does not follow the array's."""

@@ -14,36 +14,52 @@ from kvell.backends.pytorch.attention import Attention, LatentAttention
 from kvell.backends.pytorch.batch import Batch
 from kvell.backends.pytorch.block import Block, Step
 from kvell.backends.pytorch.device import Kernels
-from kvell.backends.pytorch.feed_forward import Experts, GatedMlp, LayerEmbedding, Scale
+from kvell.backends.pytorch.feed_forward import Experts, GatedMlp, Join, LayerEmbedding, Scale
 from kvell.backends.pytorch.pool import DevicePages
-from kvell.backends.pytorch.weights import WeightReader, normed, scaled
+from kvell.backends.pytorch.recurrent import Recurrence, ShortConvolution
+from kvell.backends.pytorch.weights import Linear, WeightReader, normed, scaled
 from kvell.program import blocks as spec
 
 
 class Decoder:
     """The residual stream, norms, angles and logits are float32, whatever the matrices are."""
 
-    def __init__(self, program: spec.Program, reader: WeightReader, kernels: Kernels, progress: Progress) -> None:
+    def __init__(
+        self,
+        program: spec.Program,
+        reader: WeightReader,
+        kernels: Kernels,
+        progress: Progress,
+        model: Decoder | None = None,
+    ) -> None:
+        """With a `model`, the program is its drafting head."""
         self._program, self._kernels, self.dtype = program, kernels, reader.dtype
-        self._embedding, blocks, total = reader.table(program.embedding), [], len(program.blocks) + 1
+        self._embedding: Tensor = model._embedding if model else reader.table(program.embedding)
+        blocks, total = [], len(program.blocks) + 1
         for done, block in enumerate(program.blocks):
             progress(done, total)
             blocks.append(_load(block, reader))
         self.fingerprint = reader.fingerprint.hexdigest()  # without the head, which comes after the last KV
-        self._norm, self._head = reader.norm(program.norm), reader.linear(program.head)
+        self.norm = reader.norm(program.norm)
+        self._head: Linear = model._head if model else reader.linear(program.head)
+        reader.weight_bytes += self._head.weight.nbytes if model else 0
         progress(total, total)
-        storing = [number for number, block in enumerate(program.blocks) if any(leaf.memory for leaf in block.leaves())]
+        storing = [
+            number
+            for number, block in enumerate(program.blocks)
+            if any(leaf.memory or leaf.state for leaf in block.leaves())
+        ]
         self._body, self._tail = blocks[: storing[-1] + 1], blocks[storing[-1] + 1 :]
         # At most this much is alive for a token: a few float32 copies of the residual stream, and of a block's widest.
         self.token_bytes = 12 * (2 * self._embedding.shape[1] + max(block.width for block in blocks))
 
-    def run(self, batch: Batch, pool: DevicePages) -> Tensor:
-        """Stores the batch's KV, and returns last hidden states: first those of the rows that predict, in order."""
+    def run(self, batch: Batch, pool: DevicePages, all_rows: bool = False) -> Tensor:
+        """Stores the batch's KV. Returns last hidden states: of all rows, or first those that predict, in order."""
         x = scaled(embedding(batch.tokens, self._embedding).float(), self._program.embedding_gain)
         step = Step(batch, pool, self._kernels, x)
         for block in self._body:
             x = block.run(x, step)
-        if batch.predicting:  # nothing more is stored, so the other rows have done their part
+        if batch.predicting and not all_rows:  # nothing more is stored, so the other rows have done their part
             rows, fewer = batch.predicting
             x, step = x[rows], Step(fewer, pool, self._kernels, step.embedded[rows])
         for block in self._tail if len(x) else ():
@@ -52,7 +68,7 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         head, cap = self._head, self._program.logit_cap
-        x = scaled(self._norm(hidden), head.gain).to(self.dtype)
+        x = scaled(self.norm(hidden), head.gain).to(self.dtype)
         # Rounded to bfloat16, a logit near 20 would be off by up to 0.06.
         wide = self.dtype == torch.float32
         logits = torch.mm(x, head.weight.T) if wide else torch.mm(x, head.weight.T, out_dtype=torch.float32)
@@ -77,6 +93,10 @@ class Parallel(Block):
 _BLOCKS: dict[type[spec.Block], Callable[[Any, WeightReader], Block]] = {
     spec.Attention: Attention,
     spec.LatentAttention: LatentAttention,
+    spec.DeltaNet: Recurrence,
+    spec.Mamba2: Recurrence,
+    spec.ShortConvolution: ShortConvolution,
+    spec.Join: Join,
     spec.GatedMlp: GatedMlp,
     spec.Experts: Experts,
     spec.LayerEmbedding: LayerEmbedding,

@@ -19,6 +19,7 @@ from torch import Tensor
 from kvell.backends.base import Limits
 from kvell.errors import OptionError
 from kvell.kernels import plain
+from kvell.kernels.carry import CarryPlan
 from kvell.kernels.gating import ExpertWeights
 from kvell.kernels.tiles import AttentionPlan
 from kvell.machine import available_memory, usable_cores
@@ -50,6 +51,30 @@ class Kernels(Protocol):
     ) -> Tensor: ...
 
     def mix_experts(self, x: Tensor, experts: ExpertWeights, weights: Tensor, ids: Tensor) -> Tensor: ...
+
+    def convolve(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        activated: bool,
+        pool: Tensor,
+        cells: Tensor,
+        plan: CarryPlan,
+    ) -> Tensor: ...
+
+    def scan(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        decays: Tensor,
+        strengths: Tensor,
+        erases: bool,
+        pool: Tensor,
+        cells: Tensor,
+        plan: CarryPlan,
+    ) -> Tensor: ...
 
 
 class Device:

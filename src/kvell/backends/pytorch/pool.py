@@ -24,6 +24,7 @@ class DevicePages:
         self._device, self._host = device, _HostPages(layout.page_bytes, device)
         self._bytes = torch.empty(count, layout.page_bytes, dtype=torch.uint8, device=device.place)
         self.nbytes = self._bytes.nbytes
+        self.floats = self._bytes.view(torch.float32)  # as states see it
         self._views = {slot: _views(slot, self._bytes.view(torch.float16)) for slot in layout.slots}
         device.wait()  # PyTorch may have handed us memory that queued work still uses, which copies would not wait for
 

@@ -12,12 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from kvell.backends.pytorch.device import Device
-from kvell.program.step import NO_TOKEN, Prediction, Sampling
+from kvell.program.step import NO_TOKEN, SEED_STRIDE, Prediction, Sampling
 
 BYTES_PER_LOGIT = 80  # alive at once, when top-k and top-p apply
 _GREEDY_BELOW = 1e-5
 _MASS_UNIT = 2.0**-40  # of the likeliest token's weight. All tokens below it hold less mass than float32 resolves
-_GOLDEN = 0x9E3779B97F4A7C15
 
 
 class Row(NamedTuple):
@@ -132,8 +131,8 @@ def _race(logits: Tensor, rows: Sequence[Row], device: Device) -> Tensor:
         places = device.upload(np.array(cut))
         running[places] &= _nucleus(weights[places], [samplings[i] for i in cut], device)
 
-    keys = _column([_signed(row.sampling.seed + _GOLDEN * (row.position + 1)) for row in rows], np.int64, device)
-    uniform = (_shift_right(_mix(_mix(keys) + ids * _signed(_GOLDEN)), 12).float() + 0.5) * 2.0**-52
+    keys = _column([_signed(row.sampling.seed_from(row.position + 1)) for row in rows], np.int64, device)
+    uniform = (_shift_right(_mix(_mix(keys) + ids * _signed(SEED_STRIDE)), 12).float() + 0.5) * 2.0**-52
     return torch.where(running, weights / -(-uniform).log1p(), -1).argmax(1)
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm
 
@@ -67,6 +68,7 @@ class WeightReader:
         self._ropes: dict[tuple[bytes, float, bool], Rope] = {}
         self._tables: dict[spec.Weight, Tensor] = {}
         self.slots = iter(layout.slots_read(program))  # each block that attends takes the next
+        self.cells = iter(layout.cells)  # and each that has a state
         self.dtype = device.dtype_for(to_tensor(program.embedding.read()[:1]).dtype)
         self.dtype_name = str(self.dtype).removeprefix("torch.")
         self.weight_bytes = 0  # that one token's step reads
@@ -105,17 +107,20 @@ class WeightReader:
         self.fingerprint.add(norm is not None)
         return None if norm is None else self.norm(norm)
 
-    # The next three are for what `add_options` has hashed already.
+    # The next four are for what `add_options` has hashed already.
+
+    def send(self, array: NDArray[Any]) -> Tensor:
+        return to_tensor(array).to(self._device.place)
 
     def unhashed_norm(self, norm: spec.Norm | None) -> Norm | None:
-        return None if norm is None else Norm(self._send(norm.weight), norm.eps)
+        return None if norm is None else Norm(self.send(norm.weight), norm.eps)
 
     def unhashed_vector(self, vector: spec.Floats | None) -> Tensor | None:
-        return None if vector is None else self._send(vector)
+        return None if vector is None else self.send(vector)
 
     def rope(self, rope: spec.Rope) -> Rope:
         if (key := (rope.frequencies.tobytes(), rope.gain, rope.interleaved)) not in self._ropes:
-            self._ropes[key] = Rope(self._send(rope.frequencies), rope.gain, rope.interleaved)
+            self._ropes[key] = Rope(self.send(rope.frequencies), rope.gain, rope.interleaved)
         return self._ropes[key]
 
     def _join(self, weights: Sequence[spec.Weight], dtype: torch.dtype) -> Tensor:
@@ -128,7 +133,4 @@ class WeightReader:
 
     def _hashed(self, vector: spec.Floats) -> Tensor:
         self.fingerprint.add_array(vector)
-        return self._send(vector)
-
-    def _send(self, vector: spec.Floats) -> Tensor:
-        return to_tensor(vector).to(self._device.place)
+        return self.send(vector)

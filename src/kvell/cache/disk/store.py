@@ -37,6 +37,7 @@ class DiskTier:
     ) -> None:
         self.capacity, self.used = capacity, max(0, folder.read_ledger().used)
         self._folder, self._daily_budget, self._page_bytes, self._about = folder, daily_budget, page_bytes, about
+        self.page_seconds = 86_400 * page_bytes / max(1, daily_budget)
         self.on_drop: Callable[[Key], None] = lambda key: None
         self._order: EvictionQueue[str] = EvictionQueue()  # paths; the files' own stamps may be later
         self._scan_after = self._retry_after = 0.0
@@ -70,6 +71,11 @@ class DiskTier:
         except OSError:
             return False
         return True
+
+    def demote(self, key: Key, stamp: Stamp) -> None:
+        with suppress(OSError):
+            os.utime(path := self._folder.path(key), ns=(stamp, stamp), follow_symlinks=False)
+            self._order.lower(str(path), stamp)
 
     def store(self, label: Label, stamp: Stamp, data: Bytes) -> bool:
         if time.monotonic() < self._retry_after:

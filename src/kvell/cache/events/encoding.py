@@ -10,16 +10,22 @@ import numpy as np
 
 from kvell.cache.events.journal import Change
 from kvell.cache.keys import Key, namespace
+from kvell.program.step import PAGE_TOKENS
 
 _MEDIA = {"device": "GPU", "host": "CPU", "disk": "STORAGE"}
+_SNAPSHOT_GROUP = 1
 
 
-def encode(time: float, changes: Iterable[Change], plain_root: Key) -> bytes:
+def encode(time: float, changes: Iterable[Change], plain_root: Key, has_snapshots: bool) -> bytes:
     """One batch. `plain_root` is that of requests without tenant or salt, which carry no namespace."""
     events: list[dict[str, Any]] = []
     previous = None
     for change in changes:
         label, medium = change.label, _MEDIA[change.tier]
+        if label.parts:
+            events.append(_snapshot(change))
+            previous = None
+            continue
         alike = previous and previous[1:] == change[1:]
         if not change.stored:
             if not alike:
@@ -32,7 +38,22 @@ def encode(time: float, changes: Iterable[Change], plain_root: Key) -> bytes:
             events[-1]["token_ids"] += np.frombuffer(label.tokens, np.int32).tolist()
         events[-1]["block_hashes"].append(_engine_hash(label.key))
         previous = change
+    if has_snapshots:
+        events = [{"group_idx": 0, "snapshot_group": _SNAPSHOT_GROUP} | event for event in events]
     return msgspec.msgpack.encode([time, events, 0])
+
+
+def _snapshot(change: Change) -> dict[str, Any]:
+    """As a block of a KV cache group of its own, with the hash of the page that it follows."""
+    event = {
+        "block_hashes": [_engine_hash(change.label.parent)],
+        "medium": _MEDIA[change.tier],
+        "group_idx": _SNAPSHOT_GROUP,
+    }
+    if not change.stored:
+        return {"type": "BlockRemoved", **event}
+    nothing: dict[str, Any] = {"parent_block_hash": None, "token_ids": [], "lora_id": None, "lora_name": None}
+    return {"type": "BlockStored", **event, **nothing, "block_size": PAGE_TOKENS, "kv_cache_spec_kind": "mamba"}
 
 
 def _empty_store(first: Change, plain_root: Key) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ KEPT_CHANGES = 100_000  # for replay
 
 
 class Change(NamedTuple):
-    label: Label
+    label: Label  # of a main page, or of any part of a snapshot
     tier: str
     stored: bool  # else removed
 
@@ -25,6 +25,29 @@ class Batch(NamedTuple):
     changes: list[Change]
 
 
+class Wholes:
+    """Follows the parts of snapshots in one tier, since a snapshot counts only while it is whole."""
+
+    def __init__(self) -> None:
+        self.parts: dict[Key, Label] = {}
+        self._counts = Counter[Key]()  # by main page
+
+    def completes(self, label: Label) -> bool:
+        if label.key in self.parts:
+            return False
+        self.parts[label.key] = label
+        self._counts[label.parent] += 1
+        return self._counts[label.parent] == label.parts
+
+    def broken_by(self, key: Key) -> Label | None:
+        """The part with this key, if its snapshot was whole until it left."""
+        if not (label := self.parts.pop(key, None)):
+            return None
+        if left := self._counts.pop(label.parent) - 1:
+            self._counts[label.parent] = left
+        return label if left + 1 == label.parts else None
+
+
 class Journal:
     """Thread-safe. Being told what it already knows changes nothing, so each stay in a tier is announced once."""
 
@@ -33,26 +56,34 @@ class Journal:
         self._on_change = on_change
         self._lock = threading.Lock()
         self._held: dict[tuple[Key, str], Label] = {}
+        self.has_snapshots = False  # so a prompt hits only as far as one of them
+        self._wholes: defaultdict[str, Wholes] = defaultdict(Wholes)  # by tier
         self._open: list[Change] = []
         self._batches: deque[Batch] = deque()
         self._next_number = self._kept_changes = 0
 
     def stored(self, label: Label, tier: str) -> None:
         with self._lock:
-            if (label.key, tier) not in self._held and not label.is_side:
-                self._held[label.key, tier] = label
+            if (
+                self._wholes[tier].completes(label)
+                if label.parts
+                else (label.key, tier) not in self._held and not label.is_side
+            ):
+                self._held[_name(label), tier] = label
                 self._note(Change(label, tier, True))
 
     def removed(self, key: Key, tier: str) -> None:
         with self._lock:
-            if label := self._held.pop((key, tier), None):
+            part = self._wholes[tier].broken_by(key)
+            if label := self._held.pop((_name(part) if part else key, tier), None):
                 self._note(Change(label, tier, False))
 
     def forget(self, space: Space, tier: str) -> None:
         with self._lock:
-            keys = [key for key, where in self._held if where == tier and space_of(key) == space]
+            keys = [*self._wholes[tier].parts, *(key for key, where in self._held if where == tier)]
         for key in keys:
-            self.removed(key, tier)
+            if space_of(key) == space:
+                self.removed(key, tier)
 
     def batches(self, first: int) -> list[Batch]:
         """Those that are kept, from number `first` on."""
@@ -81,3 +112,8 @@ class Journal:
             self._open = []
         while self._kept_changes > KEPT_CHANGES and len(self._batches) > 1:
             self._kept_changes -= len(self._batches.popleft().changes)
+
+
+def _name(label: Label) -> Key:
+    """The same for all parts of a snapshot."""
+    return label.parent + b" state" if label.parts else label.key

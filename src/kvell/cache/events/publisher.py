@@ -12,7 +12,7 @@ import msgspec
 import zmq
 
 from kvell.cache.events.encoding import encode
-from kvell.cache.events.journal import Batch, Journal
+from kvell.cache.events.journal import Batch, Change, Journal
 from kvell.cache.keys import Key
 from kvell.errors import OptionError
 
@@ -52,9 +52,7 @@ class Publisher:
         number, changes = self.journal.snapshot()
         yield msgspec.msgpack.encode({"epoch": epoch, "seq": number})
         for first in range(0, len(changes), _SNAPSHOT_CHANGES):
-            yield msgspec.msgpack.encode(
-                encode(time.time(), changes[first : first + _SNAPSHOT_CHANGES], self._plain_root)
-            )
+            yield msgspec.msgpack.encode(self._encode(time.time(), changes[first : first + _SNAPSHOT_CHANGES]))
 
     def close(self) -> None:
         self._button.close()
@@ -89,4 +87,7 @@ class Publisher:
             self._replay.send_multipart([client, b"", b"", _END_OF_REPLAY, b""])
 
     def _frames(self, batch: Batch) -> list[bytes]:
-        return [self.topic.encode(), batch.number.to_bytes(8), encode(batch.time, batch.changes, self._plain_root)]
+        return [self.topic.encode(), batch.number.to_bytes(8), self._encode(batch.time, batch.changes)]
+
+    def _encode(self, when: float, changes: list[Change]) -> bytes:
+        return encode(when, changes, self._plain_root, self.journal.has_snapshots)

@@ -7,5 +7,6 @@ step are never compile-time constants, so serving compiles nothing after its war
 from kvell.kernels.cuda.attention import LARGEST_HEAD, attend
 from kvell.kernels.cuda.elementwise import penalize, rotate, store
 from kvell.kernels.cuda.experts import mix_experts
+from kvell.kernels.cuda.recurrent import convolve, scan
 
-__all__ = ["LARGEST_HEAD", "attend", "mix_experts", "penalize", "rotate", "store"]
+__all__ = ["LARGEST_HEAD", "attend", "convolve", "mix_experts", "penalize", "rotate", "scan", "store"]

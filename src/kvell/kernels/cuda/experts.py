@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvell.kernels.gating import ExpertWeights
 from kvell.kernels.tiles import SHORT_SPAN
+from kvell.program.blocks import SILU
 
 _COLUMNS = 64
 _DEPTH_BYTES = 128  # of each row, in one turn of the loop
@@ -21,7 +22,8 @@ def mix_experts(x: Tensor, experts: ExpertWeights, weights: Tensor, ids: Tensor)
 
     x is [tokens, hidden], with any strides. weights (float32) and ids (int64) are contiguous [tokens, chosen].
     """
-    gate_up, down, gate_up_bias, down_bias, activation = experts
+    gate_up, down, gate_up_bias, down_bias, gating = experts
+    activation = gating or SILU
     (tokens, chosen), (count, hidden, inner) = ids.shape, down.shape
     # A *pair* is one token's use of one expert. `order` lists them expert by expert, and `borders` divides that.
     sorted_ids, order = ids.flatten().sort(stable=True)
@@ -30,7 +32,7 @@ def mix_experts(x: Tensor, experts: ExpertWeights, weights: Tensor, ids: Tensor)
     rows, pairs = 64 if tokens > SHORT_SPAN and dtype.itemsize == 2 else 16, len(order)
     tiles = min(pairs, pairs // rows + count)  # at most; an expert leaves no more than one partly filled
 
-    def multiply(inputs: Tensor, matrices: Tensor, biases: Tensor | None, output: Tensor, gated: bool) -> Tensor:
+    def multiply(inputs: Tensor, matrices: Tensor, biases: Tensor | None, output: Tensor, first: bool) -> Tensor:
         _multiply[tiles, triton.cdiv(output.shape[1], _COLUMNS)](
             inputs,
             matrices,
@@ -44,8 +46,9 @@ def mix_experts(x: Tensor, experts: ExpertWeights, weights: Tensor, ids: Tensor)
             EXPERTS=count,
             OUTPUTS=output.shape[1],
             INPUTS=inputs.shape[1],
-            PAIRS_PER_ROW=chosen if gated else 1,
-            GATED=gated,
+            PAIRS_PER_ROW=chosen if first else 1,
+            GATED=first and gating is not None,
+            SQUARED=first and gating is None,
             SLOPE=activation.slope,
             CUBIC=activation.cubic,
             LIMIT=activation.limit if math.isfinite(activation.limit) else None,
@@ -57,8 +60,8 @@ def mix_experts(x: Tensor, experts: ExpertWeights, weights: Tensor, ids: Tensor)
         )
         return output
 
-    activated = multiply(x.to(dtype), gate_up, gate_up_bias, x.new_empty(pairs, inner, dtype=dtype), gated=True)
-    results = multiply(activated, down, down_bias, x.new_empty(pairs, hidden, dtype=torch.float32), gated=False)
+    activated = multiply(x.to(dtype), gate_up, gate_up_bias, x.new_empty(pairs, inner, dtype=dtype), first=True)
+    results = multiply(activated, down, down_bias, x.new_empty(pairs, hidden, dtype=torch.float32), first=False)
     return results.view(tokens, chosen, hidden).sum(1)
 
 
@@ -78,6 +81,7 @@ def _multiply(
     INPUTS: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     GATED: tl.constexpr,
+    SQUARED: tl.constexpr,
     SLOPE: tl.constexpr,
     CUBIC: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -123,6 +127,8 @@ def _multiply(
             product = tl.where(product > LIMIT, LIMIT, product)
             up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
         product *= tl.sigmoid(product * (SLOPE + CUBIC * product * product if CUBIC != 0 else SLOPE)) * (up + SHIFT)
+    elif SQUARED:
+        product = tl.where(product < 0, 0.0, product * product)
     else:
         product *= tl.load(weights + pairs)[:, None]
     tl.store(

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from kvell.errors import ModelError
 from kvell.models.checkpoint import Checkpoint, Outline
-from kvell.models.families import deepseek, gemma, gpt_oss, llama
+from kvell.models.families import deepseek, gemma, gpt_oss, lfm, llama, mamba, qwen_next
 from kvell.models.parts import Parts
 from kvell.models.settings import Settings
 from kvell.program.blocks import Program
@@ -34,16 +35,23 @@ FAMILIES: dict[str, tuple[Callable[[Parts], Program], Mapping[str, object]]] = {
     "gpt_oss": (gpt_oss.gpt_oss, gpt_oss.DEFAULTS),
     "granite": (llama.granite, {}),
     "granitemoe": (llama.granite_moe, {}),
+    "granitemoehybrid": (mamba.granite_hybrid, mamba.GRANITE_DEFAULTS),
     "kimi_k2": (deepseek.deepseek_v3, deepseek.DEEPSEEK_DEFAULTS),
+    "lfm2": (lfm.lfm2, lfm.DEFAULTS),
+    "lfm2_moe": (lfm.lfm2_moe, lfm.DEFAULTS),
     "llama": (llama.llama, {}),
     "ministral": (llama.mistral, _MISTRAL | {"max_position_embeddings": 131072}),
     "ministral3": (llama.ministral3, _MINISTRAL3 | {"rope_parameters": _MINISTRAL3_ROPE}),
     "mistral": (llama.mistral, _MISTRAL),
     "mixtral": (llama.mixtral, _MISTRAL | {"sliding_window": None, "rope_theta": 1e6, "rms_norm_eps": 1e-5}),
+    "nemotron_h": (mamba.nemotron_h, mamba.NEMOTRON_DEFAULTS),
     "phi3": (llama.phi3, _PHI3),
     "qwen2": (llama.qwen2, _QWEN),
     "qwen3": (llama.qwen3, _QWEN | {"head_dim": 128}),
+    "qwen3_5_moe_text": (qwen_next.qwen3_5_moe, qwen_next.DEFAULTS),
+    "qwen3_5_text": (qwen_next.qwen3_5, qwen_next.DEFAULTS | {"num_key_value_heads": 4}),
     "qwen3_moe": (llama.qwen3_moe, _QWEN),
+    "qwen3_next": (qwen_next.qwen3_next, qwen_next.DEFAULTS),
     "smollm3": (llama.smollm3, _SMOLLM3),
 }
 # Models that also see or hear, and the family of their `text_config` if that does not say.
@@ -52,6 +60,8 @@ _AROUND_TEXT = {
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
     "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
 }
 _STORAGE_KEYS = ("quantization_config", "quantization", "compression_config")
 
@@ -80,6 +90,7 @@ class Description(NamedTuple):
     text_only: bool  # the checkpoint can also take images or sound
     context_length: int
     refusal: ModelError | None  # of an option that the program leaves out, so that it must not be run
+    drafting_head: Callable[[], Program | None]  # reads the checkpoint's own, if it has one
 
 
 def describe(config: Settings, weights: Checkpoint | None = None, served_context: int | None = None) -> Description:
@@ -97,7 +108,10 @@ def describe(config: Settings, weights: Checkpoint | None = None, served_context
     if "rope_parameters" not in text:  # for this key, a null also stands for the family's default
         text = text.with_values(rope_parameters=defaults.get("rope_parameters"))
     parts = Parts(text.with_defaults(**defaults), weights or Outline(config), served_context)
-    return Description(family(parts), parts.config, bool(inner), parts.context_length, _refusal(parts))
+    if not (program := family(parts)).attending:  # a prefix is found through its pages of KV
+        raise ModelError(f"{config.path}: no layer has attention; use a model with at least one such layer")
+    head = partial(parts.drafting_head, program)
+    return Description(program, parts.config, bool(inner), parts.context_length, _refusal(parts), head)
 
 
 def check_config(config: Settings) -> None:
@@ -110,7 +124,7 @@ def _text_config(config: Settings, family: str) -> Settings:
     outer = {key: config.values[key] for key in ("eos_token_id", *_STORAGE_KEYS) if key in config}
     if config.text("model_type") == "gemma3":  # transformers caps the logits of a Gemma 3 only if it is text alone
         outer["final_logit_softcapping"] = None
-    tied = config.flag("tie_word_embeddings", True)  # the outer model has the head
+    tied = config.flag("tie_word_embeddings", not family.startswith("qwen"))  # the outer model has the head
     return config.section("text_config").with_defaults(model_type=family).with_values(**outer, tie_word_embeddings=tied)
 
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from kvell.models.experts import Mixture
-from kvell.models.families.llama import FeedForward, stack
-from kvell.models.parts import Layer, Parts, head_width
+from kvell.models.families.llama import FeedForward
+from kvell.models.parts import Heads, Layer, Parts, head_width
 from kvell.models.rope import score_gain
 from kvell.models.views import Transposed
 from kvell.program.blocks import Block, LatentAttention, Linear, Parallel, Program, Rope
@@ -47,17 +45,24 @@ _RANK_UNIT = 32  # the kernels read values in runs of so many channels
 
 
 def deepseek_v3(parts: Parts) -> Program:
-    config, blocks = parts.config, list[Block]()
+    config = parts.config
     rope = parts.rope(head_width(config, "qk_rope_head_dim"))
-    rope, feed_forward = replace(rope, interleaved=config.flag("rope_interleave", False)), _feed_forward(parts)
-    for layer in parts.layers:
-        blocks += [_latent_attention(layer, rope), feed_forward(layer)]
-    return parts.program(blocks)
+    rope = replace(rope, interleaved=config.flag("rope_interleave", False))
+    return _program(parts, lambda layer: _latent_attention(layer, rope))
 
 
 def glm4_moe(parts: Parts) -> Program:
     bias, head_norms = parts.config.flag("attention_bias", False), parts.config.flag("use_qk_norm", False)
-    return parts.program(stack(parts, _feed_forward(parts), partial_rope=True, bias=bias, head_norms=head_norms))
+    shape = Heads.of(parts.config)
+    rope = parts.rope(shape.head_dim, partial=True)
+    return _program(parts, lambda layer: layer.attention(shape, rope, bias=bias, head_norms=head_norms))
+
+
+def _program(parts: Parts, attention: Callable[[Layer], Block]) -> Program:
+    feed_forward, drafting = _feed_forward(parts), Layer(parts, len(parts.layers))
+    names = [f"{drafting.name}.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm")]
+    parts.drafting_head = lambda model: parts.head(model, names, lambda: (attention(drafting), feed_forward(drafting)))
+    return parts.program(block for layer in parts.layers for block in (attention(layer), feed_forward(layer)))
 
 
 def _latent_attention(layer: Layer, rope: Rope) -> LatentAttention:
@@ -95,30 +100,21 @@ def _feed_forward(parts: Parts) -> FeedForward:
     for key, usual in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc"), ("moe_layer_freq", 1)):
         if key in config and config.values[key] != usual:
             raise config.unsupported(key, f"{key} {usual}")
-    groups, kept = config.count("n_group", 1), config.count("topk_group", 1)
-    if mixture.count % groups or mixture.count < 2 * groups:
-        raise config.invalid(
-            "n_group", f"a number that cuts the {mixture.count} experts into equal groups of 2 or more"
-        )
-    if kept > groups or kept * mixture.count < groups * mixture.chosen:
-        raise config.invalid("topk_group", "at most n_group, and enough groups to hold num_experts_per_tok")
+    routing = mixture.sigmoid_routing(config)
     first = config.count("first_k_dense_replace", 1, minimum=0)
     usual_kinds = ("dense" if layer.number < first else "sparse" for layer in parts.layers)
     kinds: Sequence[str] = parts.kinds("mlp_layer_types", ("dense", "sparse"), usual_kinds)
-    scales = np.full(mixture.count, config.positive("routed_scaling_factor", 1.0), np.float32)
-    shared, renormalize = config.count("n_shared_experts", 1, minimum=0), config.flag("norm_topk_prob", False)
+    shared = config.count("n_shared_experts", 1, minimum=0)
     # The layers after the last are a head for drafting.
     count_key = "num_nextn_predict_layers" if "num_nextn_predict_layers" in config else "num_mtp_layers"
     drafting = range(min(len(parts.layers), config.count(count_key, 1, minimum=0)))
     parts.weights.pass_over(*(f"model.layers.{len(parts.layers) + number}." for number in drafting))
 
     def feed_forward(layer: Layer) -> Block:
-        if kinds[layer.number] == "dense":
+        if layer.number < len(kinds) and kinds[layer.number] == "dense":
             return layer.mlp()
-        bias = parts.weights.vector(f"{layer.name}.mlp.gate.e_score_correction_bias", mixture.count)
-        routed = mixture.experts(
-            layer, renormalize=renormalize, sigmoid_bias=bias, groups=groups, kept_groups=kept, scales=scales
-        )
+        bias = layer.vector("mlp.gate.e_score_correction_bias", mixture.count)
+        routed = mixture.experts(layer, sigmoid_bias=bias, **routing)
         return Parallel((routed, layer.mlp(shared * mixture.size, name="mlp.shared_experts"))) if shared else routed
 
     return feed_forward

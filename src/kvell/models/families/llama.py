@@ -72,17 +72,18 @@ def qwen3(parts: Parts) -> Program:
     return parts.program(stack(parts, **windows, **biases(parts), head_norms=True))
 
 
+def sparse_layers(parts: Parts, experts: FeedForward) -> FeedForward:
+    """Qwen's way to say which layers have experts."""
+    step = parts.config.count("decoder_sparse_step", 1)
+    plain = parts.config.get("mlp_only_layers", [], lambda value: isinstance(value, list), "a list of layer numbers")
+    return lambda layer: layer.mlp() if layer.number in plain or (layer.number + 1) % step else experts(layer)
+
+
 def qwen3_moe(parts: Parts) -> Program:
-    config = parts.config
-    step, renormalize = config.count("decoder_sparse_step", 1), config.flag("norm_topk_prob", False)
-    plain = config.get("mlp_only_layers", [], lambda value: isinstance(value, list), "a list of layer numbers")
+    config, renormalize = parts.config, parts.config.flag("norm_topk_prob", False)
     count_key = "num_local_experts" if "num_local_experts" in config else "num_experts"
     mixture = Mixture.of(config, count_key, "moe_intermediate_size")
-
-    def feed_forward(layer: Layer) -> Block:
-        dense = layer.number in plain or (layer.number + 1) % step
-        return layer.mlp() if dense else mixture.experts(layer, renormalize=renormalize)
-
+    feed_forward = sparse_layers(parts, lambda layer: mixture.experts(layer, renormalize=renormalize))
     return parts.program(stack(parts, feed_forward, **_qwen_windows(parts, 0), **biases(parts), head_norms=True))
 
 
@@ -100,10 +101,15 @@ def glm4(parts: Parts) -> Program:
 
 
 def granite(parts: Parts, feed_forward: Callable[[Parts], FeedForward] = _plain_mlp) -> Program:
+    return with_multipliers(parts, lambda scale: stack(parts, feed_forward(parts), **biases(parts), scale=scale))
+
+
+def with_multipliers(parts: Parts, blocks: Callable[[float], list[Block]]) -> Program:
+    """Granite's four. `blocks` takes that of attention's scores."""
     config = parts.config
     parts.residual_gain = config.positive("residual_multiplier", 1.0)
     return parts.program(
-        stack(parts, feed_forward(parts), **biases(parts), scale=config.positive("attention_multiplier", 1.0)),
+        blocks(config.positive("attention_multiplier", 1.0)),
         embedding_gain=config.positive("embedding_multiplier", 1.0),
         logit_gain=1 / config.positive("logits_scaling", 1.0),
     )

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
 
 import numpy as np
 
 from kvell.cache.chain import Chain
+from kvell.cache.events.journal import Wholes
 from kvell.cache.eviction import EvictionQueue, Stamp
 from kvell.cache.keys import Key, Label
 from kvell.cache.loader import Load
 from kvell.cache.prefix import PrefixCache
-from kvell.cache.tier import Bytes, Watcher
-from kvell.router.events import Event, Removed, Stored
+from kvell.cache.side import SideLoad
+from kvell.cache.tier import Bytes, Source, Watcher
+from kvell.program.layout import StatePages
+from kvell.router.events import Event, Removed, Snapshotted, Stored
 from kvell.router.simulation.setup import Setup
 from kvell.router.simulation.trace import Arrival
 from kvell.scheduler.request import Request, Terms
 
 _ROOT = b""
-_SHARED_KEY_BYTES = 4
+_SHARED_KEY_BYTES, _PRIVATE_KEY_BYTES = 4, 8
 _NO_DATA = np.zeros(0, np.uint8)
 
 
@@ -33,8 +38,12 @@ class TraceRequest(Request):
         super().__init__((), arrival.prompt_tokens + arrival.output_tokens, _ROOT, block_tokens, terms)
         self.prompt_tokens = self.known = arrival.prompt_tokens
         self.next_output = self.known - 1
+        self.ends_prompt_at(self.known)
         keys = [block.to_bytes(_SHARED_KEY_BYTES, "little") for block in arrival.blocks[: self.known // block_tokens]]
-        keys += [(number << 32 | depth).to_bytes(8, "little") for depth in range(len(keys), len(self.page_table))]
+        keys += [
+            (number << 32 | depth).to_bytes(_PRIVATE_KEY_BYTES, "little")
+            for depth in range(len(keys), len(self.page_table))
+        ]
         parents = [_ROOT, *keys]
         self._labels = [Label(key, parents[depth], depth, key[:4]) for depth, key in enumerate(keys)]
 
@@ -48,14 +57,18 @@ class TraceRequest(Request):
 class Outbox:
     """Collects a cache's events. A block's tokens are its number, repeated."""
 
-    def __init__(self, block_tokens: int) -> None:
-        self._block_tokens = block_tokens
+    def __init__(self, block_tokens: int, has_snapshots: bool = False) -> None:
+        self._block_tokens, self._has_snapshots = block_tokens, has_snapshots
+        self._wholes: defaultdict[str, Wholes] = defaultdict(Wholes)  # by medium
         self._events: list[Event] = []
 
     def stored(self, labels: list[Label], medium: str) -> None:
         runs: list[list[Label]] = []
         for label in labels:
-            if runs and runs[-1][-1].key == label.parent:
+            if self._has_snapshots and len(label.key) > _PRIVATE_KEY_BYTES:
+                if self._wholes[medium].completes(label):
+                    self._snapshotted(label, medium, True)
+            elif runs and runs[-1][-1].key == label.parent:
                 runs[-1].append(label)
             else:
                 runs.append([label])
@@ -63,10 +76,13 @@ class Outbox:
             if keys := [label.key for label in run if len(label.key) == _SHARED_KEY_BYTES]:
                 parent = int.from_bytes(run[0].parent) if run[0].depth else None
                 tokens = b"".join([key * self._block_tokens for key in keys])
-                self._events.append(Stored([*map(int.from_bytes, keys)], parent, tokens, self._block_tokens, medium))
+                event = Stored([*map(int.from_bytes, keys)], parent, tokens, self._block_tokens, medium)
+                self._events.append(event._replace(needs_snapshots=self._has_snapshots))
 
     def removed(self, key: Key, medium: str) -> None:
-        if len(key) == _SHARED_KEY_BYTES:
+        if part := self._wholes[medium].broken_by(key):
+            self._snapshotted(part, medium, False)
+        elif len(key) == _SHARED_KEY_BYTES:
             last = self._events[-1] if self._events else None
             if isinstance(last, Removed) and last.medium == medium:
                 last.engine_hashes.append(int.from_bytes(key))
@@ -77,9 +93,15 @@ class Outbox:
         events, self._events = self._events, []
         return events
 
+    def _snapshotted(self, part: Label, medium: str, stored: bool) -> None:
+        if len(part.parent) == _SHARED_KEY_BYTES:
+            self._events.append(Snapshotted([int.from_bytes(part.parent)], medium, stored))
+
 
 class _PoolWatch:
     """Hears of each page that enters or leaves the pool."""
+
+    name = "device"
 
     def __init__(self, outbox: Outbox) -> None:
         self._outbox, self._keys = outbox, set[Key]()
@@ -92,6 +114,12 @@ class _PoolWatch:
     def rescue(self, key: Key) -> None:
         self._keys.discard(key)
         self._outbox.removed(key, "GPU")
+
+    def demote(self, keys: Sequence[Key], stamp: Stamp) -> None:
+        pass
+
+    def fetch(self, keys: Sequence[Key]) -> Iterator[Bytes]:
+        return (_NO_DATA for _ in takewhile(self._keys.__contains__, keys))
 
 
 class _Tier:
@@ -118,11 +146,12 @@ class _Tier:
     def rescue(self, key: Key) -> None:
         pass
 
-    def fetch(self, keys: Sequence[Key]) -> Iterator[Bytes]:
+    def demote(self, keys: Sequence[Key], stamp: Stamp) -> None:
         for key in keys:
-            if key not in self._order:
-                return
-            yield _NO_DATA
+            self._order.lower(key, stamp)
+
+    def fetch(self, keys: Sequence[Key]) -> Iterator[Bytes]:
+        return (_NO_DATA for _ in takewhile(self._order.__contains__, keys))
 
 
 class SimulatedCache(PrefixCache):
@@ -131,12 +160,19 @@ class SimulatedCache(PrefixCache):
     def __init__(self, setup: Setup, block_tokens: int, clock: Callable[[], float]) -> None:
         page_bytes, epoch = block_tokens * setup.token_bytes, setup.one_off_seconds + 1  # stamps must stay above 0
         pages, age = setup.kv_cache // page_bytes, setup.one_off_seconds
-        self.outbox, self._seconds = Outbox(block_tokens), clock
+        side = StatePages(-(-setup.state_bytes // page_bytes)) if setup.state_bytes else None
+        self.outbox, self._seconds = Outbox(block_tokens, bool(side)), clock
         below = ("host", "CPU", setup.host_cache // page_bytes), ("disk", "STORAGE", setup.disk_cache // page_bytes)
         self._below = [_Tier(name, medium, size, self.outbox) for name, medium, size in below if size]
-        watchers: list[Watcher] = [_PoolWatch(self.outbox), *self._below]
+        watchers: list[Watcher] = [pool := _PoolWatch(self.outbox), *self._below]
+        self._sources: list[Source] = [*[pool] * bool(side), *self._below]
         super().__init__(
-            pages, block_tokens, clock=lambda: int((epoch + clock()) * 1e9), one_off_seconds=age, watchers=watchers
+            pages,
+            block_tokens,
+            clock=lambda: int((epoch + clock()) * 1e9),
+            one_off_seconds=age,
+            side=side,
+            watchers=watchers,
         )
         self._page_seconds = {"host": page_bytes / setup.host_speed, "disk": page_bytes / setup.disk_speed}
         self._busy_until = {"host": 0.0, "disk": 0.0}
@@ -145,14 +181,13 @@ class SimulatedCache(PrefixCache):
     def load(self, chain: Chain, limit: int) -> Load | None:
         if not self._below:
             return None
-        keys = [chain.key(depth) for depth in range(chain.published, limit)]
-        load = Load(keys, [0] * len(keys), np.zeros((1, 0), np.uint8))
-        load.run(self._below)
+        load = self.side.load(chain, limit, np.zeros((self.pool.size, 0), np.uint8))
+        load.run(self._sources)
         if not load.tiers:
             return None
-        end = self._seconds()
+        end, tiers = self._seconds(), load.tiers + (load.side_tiers if isinstance(load, SideLoad) else [])
         for name, seconds in self._page_seconds.items():
-            if pages := load.tiers.count(name):
+            if pages := tiers.count(name):
                 end = self._busy_until[name] = max(end, self._busy_until[name]) + pages * seconds
         self._under_way[load] = end
         return load

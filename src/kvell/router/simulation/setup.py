@@ -17,6 +17,7 @@ class Setup:
     host_cache: int = 0
     disk_cache: int = 0
     token_bytes: int = 128 * 1024  # of KV
+    state_bytes: int = 0  # of a sequence, in a model with recurrent layers
     one_off_seconds: float = ONE_OFF_SECONDS
 
     max_num_seqs: int = 64
