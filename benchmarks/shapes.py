@@ -24,6 +24,10 @@ SHAPES = {
     | {"n_routed_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 1536},
     "gpt-oss-20b": {"model_type": "gpt_oss", "vocab_size": 201088, "hidden_size": 2880, "intermediate_size": 2880}
     | {"num_hidden_layers": 4, "num_attention_heads": 64, "num_local_experts": 32},  # of 24 layers
+    "qwen3.5-27b": {"model_type": "qwen3_5_text", "vocab_size": 248320, "hidden_size": 5120, "intermediate_size": 17408}
+    | {"num_hidden_layers": 4, "num_attention_heads": 24, "linear_num_value_heads": 48},  # of 64 layers
+    "qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe_text", "vocab_size": 248320, "num_attention_heads": 16}
+    | {"num_hidden_layers": 4, "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512},  # of 40
 }
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DRAWN = 10_000_019  # values, repeated to fill a tensor; a prime, so that no two rows are equal

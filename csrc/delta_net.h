@@ -10,8 +10,7 @@ namespace kvell {
 
 inline double softplus(double x) { return x > 30 ? x : std::log1p(std::exp(x)); }
 inline float sigmoid(double x) { return float(1 / (1 + std::exp(-x))); }
-// Far smaller ones would only fill the state with subnormal numbers, which are slow.
-inline float decay_over(double step, double rate) { return step * rate > 69 ? 0 : float(std::exp(-step * rate)); }
+inline float decay_over(double step, double rate) { return float(std::exp(-step * rate)); }
 
 // Brings a key to length 1, and a query to 1 / √key_dim.
 class UnitLength {

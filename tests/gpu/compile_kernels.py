@@ -23,6 +23,7 @@ from kvell.backends.pytorch.backend import TorchBackend
 from kvell.backends.pytorch.device import Gpu
 from kvell.models import load_model
 from kvell.program.step import Sampling, Work
+from tests.backends.test_cpu import carry_in
 from tests.gpu.test_ops import on, send
 from tests.ops.cases import OPS, packed_case, valid_arguments
 from tests.ops.test_moe import experts
@@ -40,11 +41,15 @@ def stack_bytes(cubin):
 
 def serve(backend):
     tables = backend.layout.tables
-    pool, pages = backend.reserve_pages(40), np.tile(np.arange(40, dtype=np.int32), (tables, 1))
+    pool, pages = (
+        backend.reserve_pages(40 + sum(backend.layout.state)),
+        np.tile(np.arange(40, dtype=np.int32), (tables, 1)),
+    )
     for spans in ([(0, 1)], [(0, 512)], [(900, 1)] * 3, [(64, 1)] * 64, [(7, 16), (31, 2)], [(5, 1), (0, 65)]):
         for outputs in (1, 20):  # which decide what the last blocks see
             works = [Work(np.zeros(999, np.int32), pages, *span, min(span[1], outputs), Sampling(0)) for span in spans]
-            backend.step(works, pool)
+            carries = (carry_in(40, backend.layout, max(0, start - 3), start + length) for start, length in spans)
+            backend.step([work._replace(carry=carry) for work, carry in zip(works, carries, strict=True)], pool)
 
 
 def main(architecture, models):

@@ -12,6 +12,8 @@ from kvell.backends.pytorch.batch import decode_size
 from kvell.backends.pytorch.device import Device, Gpu
 from kvell.models import load_model
 from kvell.program.step import BIAS, PAGE_TOKENS, Sampling, Work
+from tests.backends.test_cpu import carry_in
+from tests.backends.test_state import straight_logits, wandering_logits
 from tests.models.test_against_transformers import RANDOM_PROMPT, errors_of
 from tests.models.test_families import FAMILIES, write
 from tests.support.models import write_tiny_model
@@ -21,6 +23,7 @@ PAGES = np.arange(8, dtype=np.int32)
 GREEDY = Sampling(prompt_tokens=0)
 # The interpreter is slow, and these ask nothing of the kernels that another family does not.
 ALIKE = {"mistral, window of 300", "ministral", "phi3", "gemma3", "gemma4_unified", "glm4_moe_lite", "glm4_moe"}
+ALIKE |= {"qwen3_5_moe", "qwen3_next", "nemotron_h", "granitemoehybrid", "granitemoehybrid, dense", "lfm2_moe"}
 
 
 @pytest.fixture
@@ -88,6 +91,13 @@ def test_chunks_drafts_and_padded_decode_steps_agree_with_the_cpu(gpu, name, tri
         np.testing.assert_allclose(got, wanted, atol=0.03)
 
 
+@pytest.mark.parametrize("name", ["qwen3_5", "granitemoehybrid, dense", "lfm2"])
+def test_replayed_drafts_and_moving_states_agree_with_the_cpu(gpu, name, tmp_path, tiny_model):
+    program = load_model(write(name, tmp_path, tiny_model, torch.float16)).program
+    wanted = straight_logits(CpuBackend(program, "none", 1), 12)
+    np.testing.assert_allclose(wandering_logits(backend_on(gpu, tmp_path), 12), wanted, atol=0.05)
+
+
 def test_only_rows_that_predict_pass_the_layers_that_store_nothing(machine, idle_kernels, tmp_path, tiny_model):
     backend = backend_on("cuda:0", write("gemma4, shared KV", tmp_path, tiny_model))
     pool = backend.reserve_pages(8 * backend.layout.tables)
@@ -147,11 +157,11 @@ def test_a_step_ends_only_when_its_pages_are_written(machine, tiny_model):
     assert (log[-1].name, log[-1].stream) == ("synchronize", "default")
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe, one layer plain", "gemma4, shared KV", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe, one layer plain", "gemma4, shared KV", "deepseek_v3", "qwen3_5"])
 def test_decode_steps_of_one_size_are_the_same_graph(machine, idle_kernels, name, tmp_path, tiny_model):
     """What a CUDA graph needs: the same ops, shapes, scalars and input addresses, and no word from the device."""
     backend = backend_on("cuda:0", write(name, tmp_path, tiny_model))
-    pool = backend.reserve_pages(8 * backend.layout.tables)
+    pool = backend.reserve_pages(8 * backend.layout.tables + sum(backend.layout.state))
     for page in range(len(pool)):
         pool[page] = np.zeros(backend.layout.page_bytes, np.uint8)
 
@@ -160,6 +170,7 @@ def test_decode_steps_of_one_size_are_the_same_graph(machine, idle_kernels, name
 
     def graph(starts):
         works = [Work(TOKENS[start:], tables_of(backend), start, 1, 1, GREEDY) for start in starts]
+        works = [work._replace(carry=carry_in(8, backend.layout, work.start, work.start + 1)) for work in works]
         with machine.recording() as staging:
             batch = backend._staging.stage(works, len(pool))
         assert [event.pinned for event in staging if event.kind == "upload"] == [True]

@@ -14,10 +14,13 @@ from kvell.kernels import cuda
 from tests.models.test_families import FAMILIES, SIZES, write
 
 SHARED_BYTES = 99 << 10  # what one program may have on the smallest Ampere and Ada GPUs
+INLINED = {"_locate", "_input_at"}
 WIDE = SIZES | {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
 REAL_HEADS = {
     "mixtral": {"head_dim": 128},
     "gpt_oss": {"head_dim": 64},
+    "qwen3_5": {"head_dim": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "nemotron_h": {"head_dim": 128, "mamba_head_dim": 64, "ssm_state_size": 128, "moe_intermediate_size": 128},
     "gemma4, shared KV": {"head_dim": 256, "global_head_dim": 512, "hidden_size_per_layer_input": 32},
     "deepseek_v3": {
         "moe_intermediate_size": 128,
@@ -47,8 +50,14 @@ def test_every_kernel_compiles_and_serving_needs_only_those_of_the_warm_up(
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
 
-    members = [member for module in (cuda.attention, cuda.elementwise, cuda.experts) for member in vars(module).items()]
-    assert {each["name"] for each in kernels} == {name for name, it in members if isinstance(it, KernelInterface)}
+    members = [
+        member
+        for module in (cuda.attention, cuda.elementwise, cuda.experts, cuda.recurrent)
+        for member in vars(module).items()
+    ]
+    assert {each["name"] for each in kernels} == {
+        name for name, it in members if isinstance(it, KernelInterface)
+    } - INLINED
     assert {each["phase"] for each in kernels} == {"warm-up", "ops"}
     for kernel in kernels:
         assert f".target sm_{architecture}" in kernel["ptx"]

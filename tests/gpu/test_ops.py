@@ -11,6 +11,7 @@ from kvell import ops
 from tests.ops import cases
 from tests.ops.cases import FLOAT_TYPES, OPS, borders, normal, packed_case, paged_case, token_case, valid_arguments
 from tests.ops.test_moe import experts
+from tests.ops.test_recurrent import convolution, convolutions, delta_net, nets
 
 few = settings(cases.seeded, max_examples=25)
 key_counts = st.sampled_from([0, 1, 31, 33, 64, 65, 200])
@@ -209,3 +210,16 @@ def test_a_large_table_stays_on_the_gpu(machine):
     with machine.recording() as log:
         ops.token_attention(**arguments)
     assert sum(event.arguments.nbytes for event in log if event.kind == "download") < 100
+
+
+@few
+@given(cases.randoms, convolutions, nets, cases.float_types, st.booleans())
+def test_the_recurrent_ops(gpu, random, first, second, dtype, strided):
+    for op, arguments in (
+        ("causal_conv1d", convolution(random, *first, dtype)),
+        ("gated_delta_net", delta_net(random, *second, dtype)),
+    ):
+        for got, wanted in zip(
+            getattr(ops, op)(**on(gpu, arguments, strided)), getattr(ops, f"ref_{op}")(**arguments), strict=True
+        ):
+            assert_close(got, wanted)

@@ -55,6 +55,14 @@ CHANGES = {
         {"rope_parameters": YARN | {"mscale": 0.6, "mscale_all_dim": 0.6}},
     ],
     "glm4_moe": [*ROUTING, {"rope_parameters": {"partial_rotary_factor": 0.25}}],
+    "qwen3_next": [
+        {"norm_topk_prob": False},
+        {"rms_norm_eps": 1e-5},
+        {"rope_parameters": {"partial_rotary_factor": 0.5}},
+    ],
+    "nemotron_h": [*ROUTING, {"layer_norm_epsilon": 1e-4}],
+    "granitemoehybrid": [{"position_embedding_type": "rope"}, {"residual_multiplier": 0.5}],
+    "lfm2_moe": [*ROUTING, {"norm_eps": 1e-4}],
 }
 ONE_OF_EACH = {model_type: name for name, (model_type, _) in reversed(FAMILIES.items())}
 ODD_VALUES = [None, True, -1, 0, 1, 1e-320, 1e308, 2**31 - 2, 10**400, float("inf"), "a\nb", [], [[]], {"a": 1}]
@@ -85,6 +93,7 @@ def test_each_option_gives_keys_of_its_own(name, tmp_path, tiny_model):
     [
         *("gemma3_text", "gemma4_text", "gemma4_unified_text", "gpt_oss", "deepseek_v3", "glm4_moe", "glm4_moe_lite"),
         *("ministral", "ministral3", "phi3", "smollm3"),
+        *("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "nemotron_h", "granitemoehybrid", "lfm2", "lfm2_moe"),
     ],
 )
 @pytest.mark.parametrize("nulls", [{}, {"rope_parameters": None}], ids=["absent", "null"])
@@ -93,7 +102,12 @@ def test_defaults_are_those_of_transformers(model_type, nulls, tmp_path):
     given |= {"num_hidden_layers": 7, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | nulls
     if model_type == "gpt_oss":
         given["num_local_experts"] = 16
-    elif model_type.startswith(("deepseek", "glm")):
+    elif model_type.startswith(("qwen", "lfm2_")):
+        given |= {"num_experts": 16, "moe_intermediate_size": 32, "num_experts_per_tok": 2}
+    if model_type in ("granitemoehybrid", "lfm2_moe"):
+        given["layer_types"] = [FULL, *["conv" if "lfm" in model_type else "linear_attention"] * 6]
+    elif model_type.startswith(("deepseek", "glm", "nemotron")):
+        given |= {"hybrid_override_pattern": "M*E-"} if "nemotron" in model_type else {}
         given |= {"n_routed_experts": 16, "moe_intermediate_size": 32, "num_experts_per_tok": 2}
     assert outline(given | {"model_type": model_type}, tmp_path) == outline(saved(model_type, given), tmp_path)
 
@@ -129,6 +143,13 @@ def test_spellings_that_mean_the_same_to_transformers(name, one, other, tmp_path
         ("deepseek_v3", {"topk_method": "greedy"}),
         ("deepseek_v3", {"moe_layer_freq": 2}),
         ("deepseek_v3", {"routed_scaling_factor": 1e308}),
+        ("qwen3_5", {"attn_output_gate": False}),
+        ("qwen3_5", {"layer_types": [SLIDING, FULL] * 2}),
+        ("nemotron_h", {"time_step_limit": [0.001, 0.1]}),
+        ("nemotron_h", {"mlp_hidden_act": "gelu"}),
+        ("nemotron_h", {"sliding_window": 64}),
+        ("granitemoehybrid", {"hidden_act": "gelu"}),
+        ("lfm2", {"conv_L_cache": 99}),
         ("glm4_moe", {"sliding_window": 64}),
         ("ministral3", {"layer_types": [SLIDING, FULL]}),
         ("smollm3", {"final_logit_softcapping": 30.0}),
@@ -137,6 +158,11 @@ def test_spellings_that_mean_the_same_to_transformers(name, one, other, tmp_path
 def test_what_is_not_implemented_is_refused_by_name(name, change, tmp_path):
     edit_json(tmp_path / "config.json", **saved(FAMILIES[name][0], SIZES | FAMILIES[name][1]) | change)
     assert next(iter(change)) in refusal(tmp_path).removeprefix(str(tmp_path))
+
+
+def test_a_model_without_attention_is_refused(tmp_path):
+    edit_json(tmp_path / "config.json", **saved("lfm2", SIZES | {"layer_types": ["conv"] * 2}))
+    assert "no layer has attention" in refusal(tmp_path)
 
 
 def variants(config):

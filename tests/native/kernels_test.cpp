@@ -1,5 +1,6 @@
 // The kernels against plain references, with no Python, so that they can also run under an emulator.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
@@ -14,9 +15,8 @@ using namespace kvell;
 
 namespace {
 
-// What digest_of_a_model() gives with every fused build on every machine. A change to it is a change of numerics, which
-// must also raise kNumericsVersion.
-constexpr uint64_t kDigest = 0x0f0e12b06c91f8b6;
+// What digest_of_a_model() gives with every fused build on every machine. Stored pages depend on it.
+constexpr uint64_t kDigest = 0x0f0e12b06c91f8b6, kScanDigest = 0;
 
 constexpr std::optional<Format> kFormats[] = {std::nullopt, Format::int8, Format::int4};
 
@@ -141,6 +141,35 @@ void test_attention(Cpu& cpu, int head_dim, int queries, int keys) {
   expect(close, cpu, "attention of " + std::to_string(queries) + " queries over " + std::to_string(keys) + " keys");
 }
 
+// A head's scan against doubles. Returns a hash of its results, which every fused build must share.
+uint64_t test_scan(Cpu& cpu, bool erases) {
+  constexpr int kKeys = 20, kValues = 50, kTokens = 9, kFirm = 6, kStride = 2 * kKeys + kValues + 2;
+  Random random;
+  std::vector<float> rows = random.values(kTokens * kStride, 0.2f), state = random.values(kKeys * kValues);
+  std::vector<float> results(kTokens * kValues), tile(kKeys * kScanColumns);
+  std::vector<double> wanted(state.begin(), state.end());
+  const float *keys = &rows[kKeys], *values = keys + kKeys, *decays = values + kValues, *strengths = decays + 1;
+  cpu.kernels.scan({kKeys, kValues, kTokens, erases, rows.data(), keys, values, decays, strengths, kStride,
+                    state.data(), state.data(), kFirm, results.data(), kValues, tile.data()});
+  bool close = true;
+  uint64_t digest = 0;
+  for (int token = 0, at = 0; token < kTokens; ++token, at += kStride) {
+    for (int v = 0; v < kValues; ++v) {
+      double recalled = 0, result = 0;
+      for (int k = 0; k < kKeys; ++k) {
+        close &= token != kFirm || std::abs(state[k * kValues + v] - wanted[k * kValues + v]) < 1e-6;
+        recalled += keys[at + k] * (wanted[k * kValues + v] *= decays[at]);
+      }
+      const double news = strengths[at] * (values[at + v] - erases * recalled);
+      for (int k = 0; k < kKeys; ++k) result += rows[at + k] * (wanted[k * kValues + v] += keys[at + k] * news);
+      close &= std::abs(results[token * kValues + v] - result) < 1e-6;
+      digest = (digest ^ std::bit_cast<uint32_t>(results[token * kValues + v])) * 0x100000001b3;
+    }
+  }
+  expect(close, cpu, "a scan");
+  return digest;
+}
+
 // Scores 300 tokens with a random one-layer model in steps of `chunk`, samples one more, and hashes every result.
 uint64_t digest_of_a_model(Cpu& cpu, int chunk) {
   constexpr size_t kVocab = 100, kHidden = 72, kInner = 150, kTokens = 300;
@@ -163,10 +192,10 @@ uint64_t digest_of_a_model(Cpu& cpu, int chunk) {
     const Weights key = weights(kKvHeads * kHeadDim, kHidden), value = weights(kKvHeads * kHeadDim, kHidden);
     const Weights gate = weights(kInner, kHidden), up = weights(kInner, kHidden);
     const size_t page_elements = kKvHeads * head_page_elements(kHeadDim);
-    Decoder decoder(cpu, format, embedding, 1, page_elements);
+    Decoder decoder(cpu, format, embedding, {nullptr, 0, page_elements});
     const Attention::Options options{{kHeads, kKvHeads, kHeadDim, 0.25f}, {{1, 0.25f, 0.01f}, 1, false}, {0, 0}};
     decoder.add<Attention>(norm, std::vector{query, key, value}, weights(kHidden, kHeads * kHeadDim), options);
-    decoder.add<GatedMlp>(norm, gate, up, weights(kHidden, kInner));
+    decoder.add<GatedMlp>(norm, std::vector{gate, up}, weights(kHidden, kInner));
     Weights head = embedding;
     head.least_bits = 8;
     decoder.set_head(norm, head);
@@ -201,10 +230,13 @@ int main() {
     for (const int head_dim : {22, 64}) {
       for (const int queries : {1, 2, 5, 40}) test_attention(cpu, head_dim, queries, 14 * queries + 263);
     }
+    const uint64_t scans = test_scan(cpu, true) ^ test_scan(cpu, false);
+    expect(!cpu.kernels.fused || scans == kScanDigest, cpu, "the same scans as on every other machine");
     const uint64_t digest = digest_of_a_model(cpu, 300);
     for (const int chunk : {1, 37}) expect(digest_of_a_model(cpu, chunk) == digest, cpu, "the same bits in chunks");
     expect(!cpu.kernels.fused || digest == kDigest, cpu, "the same bits as on every other machine");
-    std::printf("%s: digest %#018llx\n", name.c_str(), static_cast<unsigned long long>(digest));
+    std::printf("%s: digests %#018llx, %#018llx\n", name.c_str(), static_cast<unsigned long long>(digest),
+                static_cast<unsigned long long>(scans));
   }
   std::printf("%d failures\n", failures);
   return failures != 0;

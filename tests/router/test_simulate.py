@@ -14,11 +14,13 @@ from typer.testing import CliRunner
 from kvell.cli.simulate import simulate
 from kvell.errors import OptionError
 from kvell.router.hashing import Prompt
+from kvell.router.simulation.cache import TraceRequest
 from kvell.router.simulation.fleet import Fleet, hit_rate_bound, round_robin_rate
 from kvell.router.simulation.one_cache import block_hit_rate
 from kvell.router.simulation.policies import POLICIES
 from kvell.router.simulation.setup import Setup
 from kvell.router.simulation.trace import Arrival, Trace, read_trace
+from kvell.scheduler.request import Terms
 
 TRACES = Path(__file__).parents[2] / "../shared/data/traces"
 LINES = [
@@ -109,6 +111,26 @@ def test_one_cache_agrees_with_a_plain_lru(capacity):
         while len(cache) > capacity:
             cache.popitem(last=False)
     assert block_hit_rate(trace, capacity, 0) == found / sum(len(arrival.blocks) for arrival in trace.arrivals)
+
+
+@pytest.mark.parametrize("setup", [SMALL, TIERED], ids=["pool", "tiers"])
+def test_with_a_state_hits_end_at_snapshots_and_the_index_knows_it(setup):
+    setup, trace = replace(setup, kv_cache=1280), conversations(0)
+    plain, hybrid = (run(trace, replace(setup, state_bytes=size), "kvell", 0.2) for size in (0, 100))
+    assert 0.3 < hybrid[1].hit_rate < plain[1].hit_rate
+    fleet = hybrid[0]
+    for arrival in trace.arrivals:
+        hits = fleet.index.match(Prompt(fleet.prompt_ids(arrival)), range(3))
+        for number, replica in enumerate(fleet.replicas):
+            request, limit = TraceRequest(arrival, 0, 16, Terms()), (arrival.prompt_tokens - 1) // 16
+            in_pool, told = 16 * len(replica.cache.match(request, limit)), sum(hits.get(number, ()))
+            assert told >= in_pool if setup.host_cache else told == in_pool
+
+
+def test_a_pool_must_hold_the_state_too(path):
+    with pytest.raises(OptionError, match="does not fit a replica"):
+        command(path, "--kv-cache", "1GiB", "--state-size", "450MiB")
+    assert "kvell" in command(path, "--kv-cache", "1GiB", "--state-size", "150MiB")
 
 
 def test_a_lone_request_takes_what_the_costs_say():

@@ -95,7 +95,8 @@ class Fleet:
 
 def check_fit(trace: Trace, setup: Setup) -> None:
     longest = max(arrival.prompt_tokens + arrival.output_tokens for arrival in trace.arrivals)
-    needed = -(-longest // trace.block_tokens) * trace.block_tokens * setup.token_bytes
+    page_bytes = trace.block_tokens * setup.token_bytes
+    needed = (-(-longest // trace.block_tokens) + 2 * -(-setup.state_bytes // page_bytes)) * page_bytes
     if needed > setup.kv_cache:
         raise OptionError(
             f"The longest request has {longest} tokens and does not fit a replica. "
