@@ -6,13 +6,21 @@ import random
 import pytest
 
 from kvell.errors import RequestError
-from kvell.text.calls import GEMMA_4, GLM_4_5, GLM_4_7, QWEN_XML
+from kvell.text.calls import GEMMA_4, GLM_4_5, GLM_4_7, LFM_2, QWEN_XML
 from kvell.text.reply import Expected, ReplyParser
 from tests.server.grammars import Compiler
 
 pytestmark = pytest.mark.parametrize(
     ("form", "kind"),
-    [(QWEN_XML, "added"), (GLM_4_5, "text"), (GLM_4_7, "added"), (GEMMA_4, "special"), (GEMMA_4, "text")],
+    [
+        (QWEN_XML, "added"),
+        (GLM_4_5, "text"),
+        (GLM_4_7, "added"),
+        (GEMMA_4, "special"),
+        (GEMMA_4, "text"),
+        (LFM_2, "special"),
+        (LFM_2, "text"),
+    ],
     ids=lambda given: getattr(given, "name", given),
 )
 
@@ -30,6 +38,7 @@ CASES = [  # a schema, values that meet it, and values that do not
     ({**STRING, "format": "ipv4"}, ["10.0.0.255"], ["10.0.0.256"]),
     ({**STRING, "format": "ipv6"}, ["::1", "fe80::a:1"], ["1:2"]),
     ({**STRING, "format": "uuid"}, ["123e4567-e89b-12d3-a456-426614174000"], ["123"]),
+    ({**STRING, "pattern": "^[a'\"\\\\]+$", "maxLength": 3}, ["'\"\\", "a'"], ["''''", "b"]),
     (SMALL, [1, 20], [0, 21, 1.5, "a"]),
     ({"type": "boolean"}, [True, False], [1, None]),
     ({"enum": ["a", "ab", 1, True, None, [1]]}, ["a", "ab", 1, True, None, [1]], ["b", 2, False]),
@@ -61,6 +70,8 @@ def arguments_in(text, form, parameters):
 def sample(compiler, form, seed):
     """A random call. Free text seldom closes by chance, so at times it is closed where that is allowed."""
     rng, notation = random.Random(seed), form.notation
+    if form is LFM_2:
+        return compiler.sample(seed, lambda: rng.choice([*"'\")", *[""] * 6]))
     closer = notation.quote if form is GEMMA_4 else notation.padding + notation.after_value
     return compiler.sample(seed, lambda: closer if rng.random() < 0.3 else "")
 
@@ -106,6 +117,11 @@ def test_pythons_words_are_allowed_too(form, kind):
 
 
 def test_a_string_cannot_hold_its_own_end(form, kind):
+    if form is LFM_2:
+        compiler = Compiler(form, kind).reply(tools_of(parameters_of(STRING)))
+        values = {"'x'y'": False, '"x"y"': False, r"'x\'y'": True, '"x\'y"': True, "'x\ny'": True}
+        assert {text: compiler.takes(f"{form.start}f(a={text}){form.end}") for text in values} == values
+        return
     closer = form.notation.quote if form is GEMMA_4 else form.notation.after_value
     assert not Compiler(form, kind).reply(tools_of(parameters_of(STRING))).takes_call({"a": f"x{closer}y"})
 
@@ -132,7 +148,7 @@ def test_a_schema_that_only_refers_to_itself_is_refused(form, kind):
         ("lark", 'start: "(" start ")" | "\\n"', "((\n))", "((\n)"),
     ],
 )
-def test_a_custom_tools_input_is_not_escaped(form, kind, syntax, definition, good, bad):
+def test_a_custom_tools_input_is_written_as_any_string_is(form, kind, syntax, definition, good, bad):
     shape = {"type": "grammar", "syntax": syntax, "definition": definition}
     compiler = Compiler(form, kind).reply([{"type": "custom", "custom": {"name": "f", "format": shape}}])
     assert [compiler.takes_call({"input": text}) for text in (good, bad)] == [True, False]

@@ -9,7 +9,7 @@ from kvell.text import calls
 
 REAL = Path(__file__).parents[2] / "../shared/data/models/templates"
 FRAMED = [calls.QWEN_XML, calls.GLM_4_5, calls.GLM_4_7, calls.GEMMA_4, calls.KIMI]
-FRAMED += [calls.DEEPSEEK_V3, calls.DEEPSEEK_V3_1]
+FRAMED += [calls.DEEPSEEK_V3, calls.DEEPSEEK_V3_1, calls.LFM_2]
 
 _TOOLS = "{% for tool in tools or [] %}({{ tool.function.name }}){% endfor %}"
 _VALUE = "{{ value if value is string else value | tojson }}"
@@ -88,6 +88,24 @@ _GEMMA_4 = _chat(
     other=_when("m.role != 'tool'", "[{{ m.role }}]{{ m.content }}"),
     first=_GEMMA_VALUE + _TOOLS,
 )
+# It escapes nothing in a string, and has its own name for reasoning.
+_PYTHON_VALUE = _when("value is string", "'{{ value }}'", "{{ value | tojson if value is mapping else value }}")
+_LFM_2 = _chat(
+    "[assistant]"
+    + _when("m.thinking", "<think>{{ m.thinking }}</think>")
+    + "{{ m.content }}"
+    + _when(
+        "m.tool_calls",
+        "<|tool_call_start|>["
+        + _calls(
+            "{{ ', ' * (not loop.first) }}{{ f.name }}("
+            + _each("key, value", "f.arguments.items()", "{{ ', ' * (not loop.first) }}{{ key }}=" + _PYTHON_VALUE)
+            + ")"
+        )
+        + "]<|tool_call_end|>",
+    ),
+    "[assistant]",
+)
 _KIMI = _chat(
     "[assistant]{{ m.content }}"
     + _when(
@@ -134,8 +152,9 @@ class Family(NamedTuple):
 
 
 GENERIC = "generic (Hermes, explained in the system prompt)"
+NEMOTRON = "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"
 FAMILIES = {
-    "qwen": Family("Qwen XML", _QWEN, ("Qwen3-Coder", "Qwen3.5-4B", "qwen3_6")),
+    "qwen": Family("Qwen XML", _QWEN, ("Qwen3-Coder", "Qwen3.5-4B", "qwen3_6", NEMOTRON)),
     "glm-4.5": Family(
         "GLM-4.5", _glm("\n", "<|assistant|>" + _when("enable_thinking is false", "\n<think></think>")), ("GLM-4.6",)
     ),
@@ -143,6 +162,7 @@ FAMILIES = {
         "GLM-4.7", _glm("", "<|assistant|><think>" + _when("enable_thinking is false", "</think>")), ("GLM-4.7-Flash",)
     ),
     "gemma-4": Family("Gemma 4", _GEMMA_4, ("google-gemma-4-31B-it",)),
+    "lfm2": Family("LFM2", _LFM_2, ("LFM2.5-8B-A1B",)),
     "kimi": Family("Kimi-K2", _KIMI, ("Kimi-K2-Instruct",)),
     "deepseek-v3": Family(
         "DeepSeek-V3", _deepseek_chat("function(tool~sep){{ f.name }}\n```json\n{{ '' + f.arguments }}\n```")

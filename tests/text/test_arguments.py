@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from kvell.text.calls import DEEPSEEK_V3, GEMMA_4, GLM_4_5, GLM_4_7, KIMI, QWEN_XML
+from kvell.text.calls import DEEPSEEK_V3, GEMMA_4, GLM_4_5, GLM_4_7, KIMI, LFM_2, QWEN_XML
 from kvell.text.reply import Expected, ReplyParser
 from kvell.text.value_types import type_of
 from tests.support.templates import FRAMED
@@ -13,6 +13,7 @@ from tests.text.replies import cut_at_random, parse, read
 
 each_format = pytest.mark.parametrize("form", FRAMED, ids=lambda form: form.name)
 WORDS = ["a", " ", "\n", '"', "\\", "<", ">", "{", "}", "]", ",", ":", "鬱", "1", "true", "None", "</parameter>a", "<|"]
+WORDS += ["'", ")", "=", "\x00", "\u200b"]
 
 
 def expecting(form, properties=None, **fields):
@@ -102,6 +103,11 @@ def test_a_tagged_value_is_typed_by_its_schema(form, schema, text, value):
         (GEMMA_4, '<|tool_call>call:f{ a: <|"|>x<|"|>, <|"|>b<|"|>: 1, }<tool_call|>'),
         (GEMMA_4, '<|tool_call>call:f{"a": "x", "b": 1}<tool_call|>'),
         (GEMMA_4, "<|tool_call>call:f{a:x,b:1}"),
+        (LFM_2, '<|tool_call_start|>[f(a="x",b=1)]<|tool_call_end|>'),
+        (LFM_2, "<|tool_call_start|> [\n  f(\n    b=1, a = 'x',\n  ),\n]\n<|tool_call_end|>"),
+        (LFM_2, "<|tool_call_start|>f(b=1, a='x')<|tool_call_end|>"),
+        (LFM_2, "<|tool_call_start|>[f(b=1, a='x'\n)\n]"),
+        (LFM_2, '<|tool_call_start|>[{"name": "f", "arguments": {"a": "x", "b": 1}}]<|tool_call_end|>'),
         (KIMI, '<|tool_call_begin|> f:12 <|tool_call_argument_begin|> {"a": "x", "b": 1} <|tool_call_end|>'),
         (DEEPSEEK_V3, DEEPSEEK_V3.write([{"name": "f", "arguments": {"a": "x", "b": 1}}]).replace("```json", "")),
     ],
@@ -110,6 +116,47 @@ def test_a_tagged_value_is_typed_by_its_schema(form, schema, text, value):
 def test_calls_as_models_vary_them(form, text, before):
     wanted = [("text", before)] * bool(before) + [("call", "f"), ("arguments", {"a": "x", "b": 1})]
     assert read(expecting(form), before + text) == wanted
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        (r"'a\'\"\n\x41\u00e9\U0001f600\033\0\\'", "a'\"\nAé😀\033\0\\"),
+        (r'"\ud83d\ude00\/"', "😀/"),
+        (r"'\d\1\/\xz\U99999999'", r"\d\1\/\xz\U99999999"),
+        ("'two\nlines'", "two\nlines"),
+        ('"""a "b",\nc=\'d\'"""', "a \"b\",\nc='d'"),
+        ("'it's'", "it's"),
+        ("'print('a', 'b')\nprint('c')'", "print('a', 'b')\nprint('c')"),
+        ("'<|tool_call_end|>'", "<|tool_call_end|>"),
+        (
+            "[True, false, None, null, -1.50, 1_000, 0x1f, .5, 2., +3]",
+            [True, False, None, None, -1.5, 1000, 31, 0.5, 2, 3],
+        ),
+        ("""{'a': (1, ("b",), ()), "c" : {}, 3: [],}""", {"a": [1, ["b"], []], "c": {}, "3": []}),
+        ("celsius", "celsius"),
+        ("nan", "nan"),
+    ],
+)
+@pytest.mark.parametrize("rest", [{}, {"b": 1}])
+def test_pythons_literals_and_jsons(text, value, rest):
+    call = f"<|tool_call_start|>[f(a={text}{', b=1' * len(rest)})]<|tool_call_end|>"
+    assert read(expecting(LFM_2), call) == [("call", "f"), ("arguments", {"a": value, **rest})]
+
+
+@pytest.mark.parametrize("spell", [repr, json.dumps, ascii])
+def test_random_values_are_read_as_python_or_json_writes_them(spell):
+    rng = random.Random(0)
+    for _ in range(300):
+        first, second = random_value(rng), random_value(rng)
+        text = f"<|tool_call_start|>[f(a={spell(first)}, b={spell(second)})]<|tool_call_end|>"
+        assert read(expecting(LFM_2), text) == [("call", "f"), ("arguments", {"a": first, "b": second})], text
+
+
+def test_a_list_of_calls_without_its_marker_must_open_the_reply_and_name_a_tool():
+    assert read(expecting(LFM_2), "[f(a=1)]") == [("call", "f"), ("arguments", {"a": 1})]
+    for text in ("[h(a=1)]", "f(a=1) is one", "Write [f(a=1)]", "[f](link)"):
+        assert read(expecting(LFM_2), text) == [("text", text)]
 
 
 def test_a_call_without_its_marker_must_name_a_tool():

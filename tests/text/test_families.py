@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import pytest
 
+from kvell.engine.inspection import inspect_model
 from kvell.errors import RequestError
 from kvell.text import ChatTemplate
 from kvell.text.calls import DEEPSEEK_V3
 from kvell.text.dialect import Dialect
 from kvell.text.reply import Expected
-from tests.support.templates import GENERIC, TEMPLATES, source_of
+from tests.support.models import write_tiny_model
+from tests.support.templates import GENERIC, NEMOTRON, TEMPLATES, source_of
 from tests.text.histories import random_history
 from tests.text.replies import read
 
@@ -37,7 +39,7 @@ CALLS = [
 RESULTS = [{"role": "tool", "tool_call_id": name, "content": f"result-{name}"} for name in "ab"]
 THINKERS = ["qwen", "Qwen3.5-4B", "qwen3_6", "glm-4.5", "GLM-4.6", "glm-4.7", "GLM-4.7-Flash", "gemma-4", "harmony"]
 THINKERS += ["google-gemma-4-31B-it", "openai-gpt-oss-120b", "mistralai-Ministral-3-14B-Reasoning-2512"]
-THINKERS += ["HuggingFaceTB-SmolLM3-3B"]
+THINKERS += ["HuggingFaceTB-SmolLM3-3B", "lfm2", "LFM2.5-8B-A1B", NEMOTRON]
 
 each_template = pytest.mark.parametrize("name", TEMPLATES)
 
@@ -92,6 +94,32 @@ def test_reasoning_before_a_call_is_rendered_and_read_back(dialect, text):
     wanted = [("reasoning", "Hm, so."), *[("text", text)] * bool(text), ("call", "note"), ("arguments", ARGUMENTS)]
     assert read(expected, turn)[: len(wanted)] == wanted
     assert read(replace(expected, calls=None), turn)[0] == wanted[0]
+
+
+@pytest.mark.parametrize("name", ["qwen", "Qwen3.5-4B", "qwen3_6", NEMOTRON])
+def test_the_prompt_opens_reasoning_unless_that_is_turned_off(dialect):
+    prompts = [dialect.render([USER], tools=TOOLS, enable_thinking=on) for on in (True, False)]
+    assert list(map(dialect.thinking, prompts)) == ["begun", "never"]
+
+
+@pytest.mark.parametrize(
+    ("name", "tool_format"),
+    [
+        ("LFM2.5-8B-A1B", "lfm_2"),
+        ("ibm-granite-granite-4.0", "hermes"),
+        *((name, "qwen_xml") for name in (NEMOTRON, "Qwen3.5-4B", "qwen3_6")),
+    ],
+)
+def test_inspect_names_the_format(tmp_path, name, tool_format):
+    (write_tiny_model(tmp_path) / "chat_template.jinja").write_text(source_of(name))
+    report = inspect_model(str(tmp_path), 1 << 30)
+    assert (report.tool_format, report.tool_format_native) == (tool_format, True)
+
+
+def test_strings_are_not_escaped_twice_for_a_template_that_does_it(tmp_path):
+    (tmp_path / "chat_template.jinja").write_text(source_of("lfm2").replace("'{{ value }}'", "{{ value | tojson }}"))
+    turn, expected = turn_of(Dialect(ChatTemplate(tmp_path)), {"role": "assistant", "tool_calls": CALLS}, RESULTS)
+    assert read(expected, turn)[1] == ("arguments", ARGUMENTS)
 
 
 @each_template

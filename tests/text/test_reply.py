@@ -142,7 +142,7 @@ def test_cuts_make_no_difference(form):
     schema = {"properties": {"s": {"type": "string"}, "n": {"type": ["string", "null"]}}}
     words = [whole, form.start, form.head % "g", form.end, *form.markers, "<think>", "</think>", '"name"', "null"]
     words += ["```json", "```", "<tools>", "</tools>", *RESPONSE, BARE, "g h"]
-    words += ['"arguments": ', '"function": ', *'{}[]",:;\\ \nf<']
+    words += ['"arguments": ', '"function": ', *"{}[]\",:;\\ \nf<()='", "\\u00e9"]
     if form.framed:
         words += [
             form.start + form.head % "f",

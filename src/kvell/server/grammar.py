@@ -137,10 +137,12 @@ class _Rules:
     def _arguments(self, tool: Tool, number: int) -> str:
         demanded = self._box.forced and len(self._box.allowed) == 1
         if tool.input_grammar and (demanded or self._detail < Detail.KEYS):
-            raw = self._json if isinstance(self._json, NotationRules) else None
-            start, lines = input_rules(*tool.input_grammar, f"input_{number}", tool.where, raw=bool(raw))
+            own = self._json if isinstance(self._json, NotationRules) else None
+            start, lines = input_rules(
+                *tool.input_grammar, f"input_{number}", tool.where, own.quotes[0] if own else '"'
+            )
             self.lines += lines
-            return raw.only("input", start) if raw else f"""{quoted('{"input": "')} {start} {quoted('"}')}"""
+            return own.only("input", start) if own else f"""{quoted('{"input": "')} {start} {quoted('"}')}"""
         schema = arguments_schema(tool, self._detail)
         any_order = not tool.strict or self._detail is Detail.ALL
         return self._json.add(schema, tool.where, lenient=not tool.strict, any_order=any_order)

@@ -1,7 +1,7 @@
 """Lark rules for a custom tool's input as it stands within a JSON string, where a newline is written `\\n`.
 
 The model writes the input as a function's argument, so each literal and pattern of the tool's grammar is rewritten.
-In formats that escape nothing, the rules are `raw`.
+`quote` is the one that the string stands between: JSON's, Python's other one, or none in formats that escape nothing.
 """
 
 from __future__ import annotations
@@ -17,9 +17,11 @@ from pydantic_core import SchemaError, SchemaValidator, core_schema
 from kvell.effort import checkpoint
 from kvell.errors import RequestError
 from kvell.server.json_rules import quoted
+from kvell.text.notation import escaped
 
 _LONGEST = 32_768  # characters in a grammar
-_ESCAPED = '"\\\n\r\t\b\f'  # other control characters are never written
+_ESCAPED = "\\\n\r\t\b\f"  # and the quote. Other control characters are never written
+_NEVER_PLAIN = {'"': r'"\\\x00-\x1f', "'": r"'\\\x00-\x08\x0b-\x1f"}  # LFM2's template has bare newlines and tabs
 _IGNORED = "%ignore"
 _ASCII = {r"\d": "[:digit:]", r"\w": "[:word:]"}
 
@@ -72,25 +74,30 @@ _COMMON = {  # what Lark's `%import common` gives
 }
 
 
-def input_rules(syntax: str, definition: str, prefix: str, field: str, *, raw: bool = False) -> tuple[str, list[str]]:
+def input_rules(syntax: str, definition: str, prefix: str, field: str, quote: str) -> tuple[str, list[str]]:
     """The name to start from, and the lines of its rules, whose names begin with `prefix`. Raises `RequestError`."""
     try:
         if len(definition) > _LONGEST:
             raise ValueError(f"it is longer than {_LONGEST} characters")
         if syntax not in ("lark", "regex"):
             raise ValueError("its syntax must be lark or regex")
-        return _rules(_definitions(definition) if syntax == "lark" else {"start": [f"/{definition}/"]}, prefix, raw)
+        return _rules(_definitions(definition) if syntax == "lark" else {"start": [f"/{definition}/"]}, prefix, quote)
     except ValueError as error:
         raise RequestError(f"The grammar of {field} cannot be enforced: {error}.", field) from None
 
 
-def searching(pattern: str) -> str:
-    """A terminal for the raw texts in which a schema's `pattern` is found. Raises `ValueError`."""
+def matching(pattern: str, quote: str) -> str:
+    """A terminal for the texts that `pattern` matches whole. Raises `ValueError`."""
+    return _pattern(pattern, "", quote) if quote else f"/{pattern}/"
+
+
+def searching(pattern: str, quote: str) -> str:
+    """A terminal for the texts in which a schema's `pattern` is found. Raises `ValueError`."""
     pieces = list(_pieces(_REGEX, pattern))
     anchors = {piece[0] for piece in pieces if piece["anchor"]}
     before, after = ("" if anchors & sides else "(?s:.*)" for sides in ({"^", r"\A"}, {"$", r"\z", r"\Z"}))
     narrowed = "".join(_in_ascii(piece[0]) if piece["atom"] else piece[0] for piece in pieces)
-    return _pattern(f"{before}(?:{narrowed}){after}", "", raw=True)
+    return _pattern(f"{before}(?:{narrowed}){after}", "", quote)
 
 
 def _in_ascii(atom: str) -> str:
@@ -130,7 +137,7 @@ def _definitions(grammar: str) -> dict[str, list[str]]:
     return definitions
 
 
-def _rules(definitions: dict[str, list[str]], prefix: str, raw: bool) -> tuple[str, list[str]]:
+def _rules(definitions: dict[str, list[str]], prefix: str, quote: str) -> tuple[str, list[str]]:
     """The lexer never goes back, and all escapes begin alike, so it cannot end `.*` before the `\\n` that follows.
 
     Without recursion, everything therefore becomes one terminal. With it, such runs are taken apart at escapes.
@@ -152,10 +159,10 @@ def _rules(definitions: dict[str, list[str]], prefix: str, raw: bool) -> tuple[s
             return item
         alone = definitions[item][0] if item.isupper() and len(definitions.get(item, ())) == 1 else item
         if owner in rules and (run := _RUN.fullmatch(alone)):
-            plain, escapes = _atom(run["atom"], run["flags"], raw)
+            plain, escapes = _atom(run["atom"], run["flags"], quote)
             text = f"(/{plain}+/ | /{escapes}/){run['count']}" if escapes else f"/{plain}{run['count']}/"
         else:
-            text = names[item] if item in names else _terminal(item, raw)
+            text = names[item] if item in names else _terminal(item, quote)
         between_terminals = not owner.isupper() and owner != _IGNORED and (item.isupper() or item not in names)
         return f"({text}{ignored if between_terminals else ''})"
 
@@ -164,16 +171,16 @@ def _rules(definitions: dict[str, list[str]], prefix: str, raw: bool) -> tuple[s
     return names["start"], [f"{names[name]}: {body or quoted('')}" for name, body in bodies.items()]
 
 
-def _terminal(item: str, raw: bool) -> str:
+def _terminal(item: str, quote: str) -> str:
     if item.startswith("/"):
         pattern, _, flags = item[1:].rpartition("/")
-        return _pattern(pattern, flags, raw)
+        return _pattern(pattern, flags, quote)
     first, *last = (_literal(text) for text in re.findall(_STRING, item))
     if last:
-        return _pattern(f"[{_spelled(first)}-{_spelled(last[0])}]", "", raw)
+        return _pattern(f"[{_spelled(first)}-{_spelled(last[0])}]", "", quote)
     if item.endswith("i"):
-        return _pattern(_spelled(first), "i", raw)
-    return quoted(first if raw else quoted(first)[1:-1])
+        return _pattern(_spelled(first), "i", quote)
+    return quoted(escaped(first, quote))
 
 
 def _literal(text: str) -> str:
@@ -188,11 +195,11 @@ def _spelled(text: str) -> str:
     return "".join(character if character.isalnum() else rf"\x{{{ord(character):x}}}" for character in text)
 
 
-def _pattern(pattern: str, flags: str, raw: bool) -> str:
+def _pattern(pattern: str, flags: str, quote: str) -> str:
     result, scopes = [], [flags]
     for piece in _pieces(_REGEX, pattern):
         if piece["atom"]:
-            result.append(f"(?:{'|'.join(filter(None, _atom(piece[0], scopes[-1], raw)))})")
+            result.append(f"(?:{'|'.join(filter(None, _atom(piece[0], scopes[-1], quote)))})")
         elif piece["open"] or piece["scope"]:
             changed = "".join(sorted({*scopes[-1], *(piece["on"] or "")} - {*(piece["off"] or "")}))
             if piece["scope"] == ")":
@@ -209,8 +216,8 @@ def _pattern(pattern: str, flags: str, raw: bool) -> str:
 
 
 @lru_cache(1024)
-def _atom(atom: str, flags: str, raw: bool) -> tuple[str, str]:
-    """Of what matches one character: a pattern for those that JSON writes as they are, and one for its escapes."""
+def _atom(atom: str, flags: str, quote: str) -> tuple[str, str]:
+    """Of what matches one character: a pattern for those that are written as they are, and one for its escapes."""
     if atom == ".":
         atom = r"[\s\S]" if "s" in flags else r"[^\n]"
     elif len(atom) == 1:
@@ -219,14 +226,14 @@ def _atom(atom: str, flags: str, raw: bool) -> tuple[str, str]:
         inner = re.sub(r"(?s)\\.|\[:\w+:\]|[/\n\r[]", lambda found: _in_class(found[0]), atom.removeprefix("["))
         atom = f"[{inner}" if atom.startswith("[") else inner
     case = "i" if "i" in flags else ""
-    if raw or len(atom) == 1:
+    if not quote or len(atom) == 1:
         return f"(?{case}:{atom})", ""
     try:  # pydantic's patterns are Rust's, as llguidance's are
         matcher = SchemaValidator(core_schema.str_schema(pattern=f"(?{case}:{atom})"))
     except SchemaError:
         raise ValueError(f"{atom!r:.60} is not a valid pattern") from None
-    escapes = (_spelled(quoted(character)[1:-1]) for character in _ESCAPED if matcher.isinstance_python(character))
-    return rf'(?{case}:[{atom}&&[^"\\\x00-\x1f]])', "|".join(escapes)
+    escapes = (_spelled(escaped(each, quote)) for each in quote + _ESCAPED if matcher.isinstance_python(each))
+    return f"(?{case}:[{atom}&&[^{_NEVER_PLAIN[quote]}]])", "|".join(escapes)
 
 
 def _in_class(piece: str) -> str:

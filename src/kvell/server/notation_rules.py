@@ -11,11 +11,12 @@ from typing import Any
 
 from kvell.effort import checkpoint
 from kvell.errors import RequestError
+from kvell.server.input_rules import matching
 from kvell.server.json_rules import JsonRules, Punctuation, quoted
 from kvell.server.json_schema import DEFINITION
 from kvell.server.terminals import Spelling, string_conditions, without
 from kvell.server.wire import Json
-from kvell.text.notation import SPELLINGS, Notation, Quoted, Tagged, as_json
+from kvell.text.notation import SPELLINGS, Notation, Pythonic, Quoted, Tagged, as_json, escaped
 from kvell.text.value_types import type_of
 
 _ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
@@ -34,7 +35,16 @@ class NotationRules(JsonRules):
         self._terminals: dict[str, str] = {}
         self._written: dict[int, tuple[str, Any]] = {}  # by the id of a schema, which is kept so that the id is
         self._unwritten: list[tuple[str, Any]] = []
+        self.quotes = notation.quotes if isinstance(notation, Pythonic) else ("",)  # within which text is escaped
         literal = spelling.literal
+        if isinstance(notation, Pythonic):
+            self._opener = self._closer = self._after = ""
+            self._marks = Punctuation('"("', '")"', key=lambda key: quoted(f"{key}="), any_key=r"""/[^\s=,()"']+=/""")
+            self._any_text = {quote: self._terminal(matching("(?s:.*)", quote)) for quote in self.quotes}
+            self._inner_marks = Punctuation(
+                key=lambda key: f"({self._spelled(key, ': ')})", any_key=f'({self._text({})} ": ")'
+            )
+            return
         if isinstance(notation, Tagged):
             self._opener, self._closer, self._after = "", notation.padding + notation.after_value, notation.newline
             forbidden = [notation.after_value, *(notation.padding + tag for tag in notation.unclosed)]
@@ -43,12 +53,14 @@ class NotationRules(JsonRules):
         else:
             self._opener, self._closer, self._after, forbidden = notation.quote, notation.quote, "", [notation.quote]
             self._marks = Punctuation(comma='","', key=lambda key: quoted(f"{key}:"), any_key=r'/[^\s:,{}\[\]<"]+:/')
-        self._any_text = self._terminal(without(forbidden))
+        self._any_text, self._inner_marks = {"": self._terminal(without(forbidden))}, self._marks
 
     def only(self, key: str, text: str) -> str:
         """Arguments of one string, which the rule or terminal `text` gives."""
-        if text.isupper():
-            value = self._string(f"({text} & {self._any_text})")
+        if quote := self.quotes[0]:
+            value = f"{quoted(quote)} {text} {quoted(quote)}"
+        elif text.isupper():
+            value = self._string(f"({text} & {self._any_text[quote]})")
         else:
             value = f"{self._spelling.literal(self._opener)} {text} {self._spelling.literal(self._closer)}"
         marks, after = self._marks, self._spelling.literal(self._after)
@@ -59,7 +71,9 @@ class NotationRules(JsonRules):
         objects = [branch for branch in self._alternatives(node) if "object" in _types(branch)]
         if not all(map(_open_types, objects)):
             self._pass_over("a list of whole objects")
-        start = self._define([option for branch in objects for option in self._structure("object", branch)])
+        start = self._define(
+            [option for branch in objects for option in self._structure("object", branch, self._marks)]
+        )
         while self._unwritten:
             name, schema = self._unwritten.pop()
             options = self._tagged(schema) if isinstance(self._notation, Tagged) else self._quoted(schema)
@@ -94,34 +108,35 @@ class NotationRules(JsonRules):
         return [self._string(f"({' | '.join(texts)})"), *options] if texts else options
 
     def _quoted(self, node: Any) -> list[str]:
-        assert isinstance(self._notation, Quoted)
         texts: list[str] = []
         options: list[str] = []
         for branch in self._alternatives(node):
             for value in _listed(branch):
                 if isinstance(value, str):
-                    texts.append(quoted(value))
-                else:
+                    texts.append(self._spelled(value))
+                elif isinstance(self._notation, Quoted):
                     options += map(self._spelling.literal, _spellings(value, self._notation.write(value)))
+                else:
+                    options += map(quoted, dict.fromkeys([repr(value), as_json(value)]))
             for kind in _open_types(branch):
                 if kind == "string":
                     texts.append(self._text(branch))
                 elif kind in _BEYOND:
-                    options += self._structure(kind, branch)
+                    options += self._structure(kind, branch, self._inner_marks)
                 else:
                     options.append(self._leaf({"type": kind, **{k: branch[k] for k in _NUMBERS if k in branch}}))
         return [self._string(f"({' | '.join(texts)})"), *options] if texts else options
 
-    def _structure(self, kind: str, node: Json) -> list[str]:
+    def _structure(self, kind: str, node: Json, marks: Punctuation) -> list[str]:
         for keyword in _BEYOND[kind]:
             if keyword in node:
                 self._pass_over(keyword)
         if kind == "object":
             node = node | {"additionalProperties": True} if "patternProperties" in node else node
-            return self._object(self._new_name(), node, self._rule, self._marks)
+            return self._object(self._new_name(), node, self._rule, marks)
         if not all(type(node.get(count, 0)) is int for count in ("minItems", "maxItems")):
             raise RequestError(f"The JSON schema of {self._field} has a count that is not an integer.", self._field)
-        return self._array(node | {"items": True} if "prefixItems" in node else node, self._rule, self._marks.comma)
+        return self._array(node | {"items": True} if "prefixItems" in node else node, self._rule, marks.comma)
 
     def _alternatives(self, node: Any, *, exact: bool = True) -> Iterator[Json]:
         """Schemas that neither refer nor combine, of which a value must meet one. Only if `exact` is that enough."""
@@ -168,11 +183,20 @@ class NotationRules(JsonRules):
 
     def _text(self, node: Json) -> str:
         try:
-            return f"({' & '.join([self._any_text, *string_conditions(node)])})"
+            texts = {
+                quote: " & ".join([self._any_text[quote], *string_conditions(node, quote)]) for quote in self.quotes
+            }
         except ValueError as error:
             raise RequestError(f"The JSON schema of {self._field} cannot be enforced: {error}.", self._field) from None
+        options = (f"{quoted(quote)} ({text}) {quoted(quote)}" if quote else text for quote, text in texts.items())
+        return f"({' | '.join(options)})"
+
+    def _spelled(self, text: str, after: str = "") -> str:
+        return " | ".join(quoted(quote + escaped(text, quote) + quote + after) for quote in self.quotes)
 
     def _string(self, text: str) -> str:
+        if not self._closer:
+            return self._terminal(text)
         closed = self._spelling.closed(self._terminal(text), self._closer, self._terminal)
         return f"{self._spelling.literal(self._opener)} {closed}"
 

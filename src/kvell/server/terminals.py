@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from kvell.server.input_rules import searching
+from kvell.server.input_rules import matching, searching
 from kvell.server.json_rules import quoted
 from kvell.server.wire import Json
 
@@ -58,14 +58,14 @@ def without(markers: Iterable[str]) -> str:
     return f"/(?s:.*)/ & ~(/(?s:.*)/ ({' | '.join(map(quoted, markers))}) /(?s:.*)/)"
 
 
-def string_conditions(schema: Json) -> list[str]:
-    """Terminals that a string of a repaired schema matches, all of them. Raises `ValueError`."""
-    conditions = [searching(schema["pattern"])] if "pattern" in schema else []
+def string_conditions(schema: Json, quote: str) -> list[str]:
+    """Terminals that a string of a repaired schema matches within `quote`, all of them. Raises `ValueError`."""
+    conditions = [searching(schema["pattern"], quote)] if "pattern" in schema else []
     if "format" in schema:
-        conditions.append(f"/{_FORMATS[schema['format']]}/")
+        conditions.append(matching(_FORMATS[schema["format"]], quote))
     if "minLength" in schema or "maxLength" in schema:
         least, most = (schema.get(keyword, "") for keyword in ("minLength", "maxLength"))
         if not all(count == "" or (isinstance(count, int | float) and 0 <= count < 2**32) for count in (least, most)):
             raise ValueError("a length is not a count")
-        conditions.append(f"/(?s:.{{{int(least or 0)},{most if most == '' else int(most)}}})/")
+        conditions.append(matching(f"(?s:.{{{int(least or 0)},{most if most == '' else int(most)}}})", quote))
     return conditions

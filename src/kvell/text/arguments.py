@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
-from kvell.text.notation import Quoted, Tagged, as_json
+from kvell.text.notation import Pythonic, Quoted, Tagged, as_json, escaped
 from kvell.text.scanner import Read, Scanner, Sink
 from kvell.text.value_types import Schema, Types, argument_types
 
@@ -13,6 +15,20 @@ _UNTAGGED = re.compile(r"[^<]*")
 _KEY = re.compile(r"[^:]*")
 _BARE = re.compile(r'[^,{}\[\]<"]*')
 _LONGEST_NULL = len("null")
+_CLOSERS = {"{": "}", "[": "]", "(": ")"}
+
+_PYTHON_BARE = re.compile(r"""[^,{}\[\]()<"']*""")
+_LOOSE_FLOAT = re.compile(r"^\+|_|(?<![0-9])\.|\.(?![0-9])")
+_UNESCAPED = re.compile(r"""[^\\"']*""")
+_AFTER_VALUE = re.compile(r"""\s{0,99}(?:\)\s{0,99}|,\s{0,99}(?:\)|[^=,"']{0,256}))?""")
+_ENDS_VALUE = re.compile(r"\s*(?:\)\s*[],<]|,\s*\).|,[^=]+=)", re.DOTALL)
+_ESCAPE_DIGITS = re.compile(r"\\(?:[xuU][0-9a-fA-F]{0,8}|[0-7]{0,3})")
+# Python takes \1 for a character too, but a model means a regex's group.
+_CODE = re.compile(r"\\(?:x\w{2}|u\w{4}|U00(?:0\w|10)\w{4}|(?P<octal>[0-7]{3}|0[0-7]?))")
+_ESCAPES = dict(zip("abfnrtv\\\"'/", "\a\b\f\n\r\t\v\\\"'/", strict=True)) | {"\n": ""}
+
+# The JSON of a key, if one is due, and the value if that is a bare word. None if the text ends first.
+_Member = tuple[str, str] | None
 
 
 def read_tagged(scanner: Scanner, tags: Tagged, schema: Schema, enders: Sequence[str], sink: Sink) -> Read[bool]:
@@ -79,38 +95,45 @@ def _tagged_value(scanner: Scanner, tags: Tagged, followers: Sequence[str], valu
         value.add(scanner.passed())
 
 
-def read_quoted(scanner: Scanner, notation: Quoted, sink: Sink) -> Read[bool]:
+def read_nested(scanner: Scanner, notation: Quoted | Pythonic, sink: Sink) -> Read[bool]:
     """Passes on the object that comes next, and says whether it was closed."""
+    openers = "{[(" if isinstance(notation, Pythonic) else "{["
     closers: list[str] = []
     separator = ""
     while True:
         yield from scanner.space()
         if closers and (yield from scanner.accept(closers[-1])):
-            sink(closers.pop())
+            sink("}" if closers.pop() == "}" or not closers else "]")
             if not closers:
                 return True
         else:
-            key, bare = "", ""
-            if closers and (found := (yield from _member(scanner, notation, keyed=closers[-1] == "}"))):
-                key, bare = found
-            elif closers:
+            found: _Member = "", ""
+            outermost, keyed = len(closers) == 1, len(closers) == 1 or closers[-1:] == ["}"]
+            if closers and isinstance(notation, Pythonic):
+                found = yield from _python_member(scanner, notation, "=" if outermost else ":" * keyed)
+            elif closers and isinstance(notation, Quoted):
+                found = yield from _member(scanner, notation, keyed=keyed)
+            if not found:
                 return False
+            key, bare = found
             sink(separator + key)
             if bare:
                 sink(Types().json(bare))
-            elif opener := (yield from scanner.accept("{", "[")):
-                sink(opener)
-                closers.append("}" if opener == "{" else "]")
+            elif opener := (yield from scanner.accept(*openers)):
+                sink("{" if opener == "{" or not closers else "[")
+                closers.append(_CLOSERS[opener])
                 separator = ""
                 continue
+            elif isinstance(notation, Pythonic):
+                if not (yield from _python_string(scanner, notation, sink, lenient=outermost)):
+                    return False
             elif not (yield from _string(scanner, notation, sink)):
                 return False
         separator = ", "
         yield from scanner.skip(",")
 
 
-def _member(scanner: Scanner, notation: Quoted, *, keyed: bool) -> Read[tuple[str, str] | None]:
-    """The JSON of a key, if one is due, and the value if that is a bare word. None if the text ends first."""
+def _member(scanner: Scanner, notation: Quoted, *, keyed: bool) -> Read[_Member]:
     pieces: list[str] = []
     bare: list[str] = []
     if keyed:
@@ -136,3 +159,65 @@ def _string(scanner: Scanner, notation: Quoted, sink: Sink) -> Read[bool]:
     if closed := (yield from scanner.until(notation.quote, lambda text: sink(as_json(text)[1:-1]))):
         sink('"')
     return closed
+
+
+def _python_member(scanner: Scanner, notation: Pythonic, sign: str) -> Read[_Member]:
+    """`sign` follows the key, if one is due."""
+    pieces: list[str] = []
+    bare: list[str] = []
+    if sign == ":" and (yield from scanner.sees(*notation.quotes)):
+        if not ((yield from _python_string(scanner, notation, pieces.append)) and (yield from scanner.skip(sign))):
+            return None
+    elif sign:
+        yield from scanner.until(sign, pieces.append)
+        pieces = [as_json("".join(pieces).strip())]
+    yield from scanner.run(_PYTHON_BARE, bare.append)
+    if not (yield from scanner.peek()):
+        return None
+    return "".join(pieces) + ": " * bool(sign), _number("".join(bare).strip())
+
+
+def _number(text: str) -> str:
+    """In JSON's spelling, if it is one of Python's others, such as `1_000`, `0x1f` or `.5`."""
+    with suppress(ValueError):
+        return str(int(text, 0))
+    with suppress(ValueError):
+        return json.dumps(float(text), allow_nan=False) if _LOOSE_FLOAT.search(text) else text
+    return text
+
+
+def _python_string(scanner: Scanner, notation: Pythonic, sink: Sink, *, lenient: bool = False) -> Read[bool]:
+    """LFM2's template escapes nothing. So if `lenient`, a quote ends it only before a key or the call's end."""
+    if not (quote := (yield from scanner.accept(*(3 * each for each in notation.quotes), *notation.quotes))):
+        return False
+    sink('"')
+    while True:
+        yield from scanner.run(_UNESCAPED, lambda text: sink(escaped(text, '"')))
+        if (yield from scanner.accept(quote)):
+            between, following = (yield from scanner.ahead(_AFTER_VALUE)) if lenient else ("", "")
+            if not following or _ENDS_VALUE.fullmatch(between + following):
+                sink('"')
+                return True
+            sink(escaped(quote, '"'))
+        elif (yield from scanner.peek()) == "\\":
+            sink((yield from _escape(scanner, quote)))
+        elif character := (yield from scanner.character()):
+            sink(escaped(character, '"'))
+        else:
+            return False
+
+
+def _escape(scanner: Scanner, quote: str) -> Read[str]:
+    """Reads one, and gives it as it stands in JSON. As in Python, a backslash that begins none is itself."""
+    digits, following = yield from scanner.ahead(_ESCAPE_DIGITS)
+    if code := _CODE.match(digits):
+        yield from scanner.accept(code[0])
+        number = int(code["octal"], 8) if code["octal"] else int(code[0][2:], 16)
+        return f"\\u{number:04x}" if 0xD800 <= number < 0xE000 else escaped(chr(number), '"')
+    if not following:  # the text ends within it
+        yield from scanner.accept(digits)
+        return ""
+    if digits == "\\" and following in _ESCAPES and (following != "/" or quote == '"'):
+        yield from scanner.accept(digits + following)
+        return escaped(_ESCAPES[following], '"')
+    return escaped((yield from scanner.character()), '"')

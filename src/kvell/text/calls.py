@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from kvell.text.channels import NAME_CHARACTERS as NAME_CHARACTERS
 from kvell.text.channels import Channels
-from kvell.text.notation import Notation, Quoted, Tagged
+from kvell.text.notation import Notation, Pythonic, Quoted, Tagged
 
 
 class Block(NamedTuple):
@@ -70,7 +70,12 @@ class CallFormat:
     @property
     def name_first(self) -> bool:
         """Whether a call is only its name and then JSON."""
-        return self.head.startswith("%s") and not self.tail
+        return self.head.startswith("%s") and not (self.tail or self.notation)
+
+    @property
+    def listed(self) -> bool:
+        """Whether its calls stand in square brackets, with commas between them."""
+        return self.start.endswith("[")
 
     @property
     def framed(self) -> bool:
@@ -203,6 +208,19 @@ GEMMA_4 = CallFormat(
     other_markers=("<tool_call|>", '<|"|>'),
     turn_ends=("<turn|>", "<|tool_response>"),
 )
+LFM_2 = CallFormat(
+    name="lfm_2",
+    title="LFM2",
+    start="<|tool_call_start|>[",
+    head="%s",
+    notation=Pythonic(),
+    tail="",
+    between=", ",
+    end="]<|tool_call_end|>",
+    text_before="%s",
+    openers=("<|tool_call_start|>",),
+    other_markers=("<|tool_call_end|>",),
+)
 KIMI = CallFormat(
     name="kimi",
     title="Kimi-K2",
@@ -289,6 +307,7 @@ _SIGNS: tuple[tuple[tuple[str, ...], CallFormat | None], ...] = (
     (("<tool_call>", "<arg_key>"), GLM_4_5),
     (("<arg_key>",), None),
     (("<|tool_call>call:",), GEMMA_4),
+    (("<|tool_call_start|>",), LFM_2),
     (("<|channel|>", "<|message|>", "<|call|>"), HARMONY),
     (("<|tool_call_argument_begin|>",), KIMI),
     ((_SEPARATOR, "```json"), DEEPSEEK_V3),

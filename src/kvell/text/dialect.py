@@ -15,6 +15,7 @@ from kvell.errors import RequestError
 from kvell.text import history
 from kvell.text.calls import GEMMA_THINK, GLM, HERMES, MISTRAL_THINK, RESPONSE, THINK, format_of
 from kvell.text.messages import Message, normalise
+from kvell.text.notation import Pythonic, escaped
 from kvell.text.reply import Thinking
 from kvell.text.template import ChatTemplate
 
@@ -65,6 +66,7 @@ class Dialect:
         self.channels = found.channels if found else None
         self._as_text = HERMES if self.channels else self.calls  # a header cannot stand within a message
         self._shows_calls = self.native and self._shows(self._with_ids([_USER, *_round([_PROBE])]), other_tools)
+        self._unescaped_quote = self._quote_left_unescaped(other_tools)
         self._shows_two_calls = self._shows(self._with_ids([_USER, *_round(["other", _PROBE])]), other_tools)
         self._shows_text_with_calls = self._keeps_text_before_calls(other_tools)
         one_round = _round(["other"], result=_PROBE)
@@ -84,6 +86,7 @@ class Dialect:
         self._thinks, self.reasoning = bool(blocks), blocks[0] if blocks else THINK
         self.wrapper = RESPONSE if all(marker in source for marker in RESPONSE) else None
         self._thought_in_content = self._thought_layout(source)
+        self._reads_thinking = bool(self.channels) or self._shows([_USER, {**_ANSWER, "thinking": _PROBE}])
 
     @property
     def format_name(self) -> str:
@@ -146,6 +149,13 @@ class Dialect:
         turns = [_USER, *_round(["other"], text=_PROBE, result=_PLACE)]
         later = self._probe([*turns, _ANSWER, _USER], tools)
         return self._shows(turns, tools) and (not later or _PROBE in later.partition(_PLACE)[0])
+
+    def _quote_left_unescaped(self, tools: Tools) -> str:
+        """LFM2's puts a string between quotes as it is, which could not be read back."""
+        if not isinstance(self.calls.notation, Pythonic):
+            return ""
+        prompt = self._probe([_USER, *_round(["other"], arguments={"text": f"{_PROBE}\\"})], tools)
+        return next((quote for quote in self.calls.notation.quotes if f"{quote}{_PROBE}\\{quote}" in prompt), "")
 
     def _gap(self, options: Options) -> str:
         before = self._probe([_USER, {**_ANSWER, "content": _PROBE}, _USER], None, options).partition(_PROBE)[0]
@@ -210,11 +220,13 @@ class Dialect:
         if self.calls is GLM:
             return [rewritten for message in conversation for rewritten in history.for_glm(message)]
         conversation = self._with_ids(conversation)
-        if self.channels:  # its name in gpt-oss's template
+        if self._reads_thinking:  # its name in gpt-oss's and LFM2's templates
             conversation = [
                 {**message, "thinking": str(thoughts)} if (thoughts := message.get("reasoning_content")) else message
                 for message in conversation
             ]
+        if self._unescaped_quote:
+            conversation = [_with_escapes(message, self._unescaped_quote) for message in conversation]
         if not self._shows_calls:
             conversation = [history.calls_as_text(message, self._as_text) for message in conversation]
         elif not self._shows_two_calls:
@@ -288,10 +300,22 @@ def _flattened(function: Mapping[str, Any]) -> Mapping[str, Any]:
     return _completed({"name": function["name"], "description": description.lstrip()})
 
 
-def _round(names: list[str], *, text: str = "", result: str = "") -> list[Message]:
-    calls = [{"id": "123456789", "type": "function", "function": {"name": name, "arguments": {}}} for name in names]
+def _round(names: list[str], *, text: str = "", result: str = "", arguments: Options | None = None) -> list[Message]:
+    functions = [{"name": name, "arguments": arguments or {}} for name in names]
+    calls = [{"id": "123456789", "type": "function", "function": function} for function in functions]
     results = [{"role": "tool", "tool_call_id": "123456789", "content": result} for _ in names]
     return [{"role": "assistant", "content": text, "tool_calls": calls}, *results]
+
+
+def _with_escapes(message: Message, quote: str) -> Message:
+    def call(given: Message) -> Message:
+        if isinstance(arguments := given["function"]["arguments"], Mapping):
+            arguments = {
+                key: escaped(each, quote) if isinstance(each, str) else each for key, each in arguments.items()
+            }
+        return {**given, "function": {**given["function"], "arguments": arguments}}
+
+    return {**message, "tool_calls": list(map(call, message["tool_calls"]))} if "tool_calls" in message else message
 
 
 def _stand_in(message: Message, mark: Callable[[], str]) -> Message:

@@ -48,7 +48,30 @@ class Quoted:
         return self.quote + value + self.quote if isinstance(value, str) else as_json(value)
 
 
-Notation = Tagged | Quoted
+@dataclass(frozen=True)
+class Pythonic:
+    """Python's keyword arguments, in their parentheses. A value is a literal of Python's or of JSON's."""
+
+    quotes: tuple[str, ...] = ("'", '"')  # the first is the one written
+
+    def write(self, arguments: Mapping[str, Any]) -> str:
+        return f"({', '.join(f'{key}={self._value(value)}' for key, value in arguments.items())})"
+
+    def _value(self, value: object) -> str:
+        if isinstance(value, str):
+            return self.quotes[0] + escaped(value, self.quotes[0]) + self.quotes[0]
+        return as_json(value) if isinstance(value, Mapping) else repr(value)
+
+
+Notation = Tagged | Quoted | Pythonic
+
+
+def escaped(text: str, quote: str) -> str:
+    """As it stands between two of `quote`, with the escapes that JSON and Python share. Without a quote, as it is."""
+    if not quote:
+        return text
+    inside = as_json(text)[1:-1]
+    return inside if quote == '"' else inside.replace('\\"', '"').replace(quote, "\\" + quote)
 
 
 def as_json(value: object) -> str:

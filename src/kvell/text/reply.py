@@ -10,10 +10,10 @@ from functools import partial
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from kvell.text.arguments import read_quoted, read_tagged
+from kvell.text.arguments import read_nested, read_tagged
 from kvell.text.calls import FENCES, NAME_CHARACTERS, THINK, Block, CallFormat
 from kvell.text.channels import Channels, Header, read_header
-from kvell.text.notation import Tagged
+from kvell.text.notation import Pythonic, Tagged
 from kvell.text.scanner import Read, Scanner, discard
 from kvell.text.value_types import Schema
 
@@ -201,9 +201,11 @@ class ReplyParser:
         """Reads a call or a list of them, and says whether it ended well. If not, the rest is in `Scanner.passed`."""
         scanner = self._scanner
         yield from scanner.space()
-        if form.framed and (yield from scanner.peek()) not in ("{", "["):  # any model may fall back into JSON
+        if listed := (yield from scanner.accept("[")):
+            yield from scanner.space()
+        own = form.framed and ((listed or announced) if form.listed else not listed)  # `f(x)` alone is prose
+        if own and (yield from scanner.peek()) != "{":  # any model may fall back into JSON
             return (yield from self._framed_calls(form, announced))
-        yield from scanner.accept("[")
         while True:
             yield from scanner.space()
             call = _Call(announced)
@@ -217,7 +219,7 @@ class ReplyParser:
             yield from scanner.space()
             if not (yield from scanner.accept(",", ";")) and (yield from scanner.peek()) != "{":
                 break
-        for closer in ("]", "</tool_call>"):
+        for closer in ("]", "</tool_call>", *form.pieces(form.end)[1:]):
             yield from scanner.accept(closer)
             yield from scanner.space()
         scanner.passed()
@@ -227,7 +229,8 @@ class ReplyParser:
         """Models drop markers and space, so each is optional. A call is one once its arguments or its end begin."""
         scanner = self._scanner
         before, after, tail, end = map(form.pieces, (*form.head.split("%s"), form.tail, form.end))
-        opener = form.notation.before_key if isinstance(form.notation, Tagged) else "{"
+        opener = "(" if isinstance(form.notation, Pythonic) else "{"
+        opener = form.notation.before_key if isinstance(form.notation, Tagged) else opener
         while True:
             yield from scanner.skip(*before)
             yield from scanner.space()
@@ -246,9 +249,10 @@ class ReplyParser:
             else:
                 self._close("{}")
             yield from scanner.skip(*tail)
+            comma = form.listed and (yield from scanner.skip(","))
             yield from scanner.space()
             scanner.passed()
-            if not (yield from scanner.sees(*before[:1])):
+            if (yield from scanner.sees(*end[:1])) or not (comma or (yield from scanner.sees(*before[:1]))):
                 break
         if not (yield from scanner.ends_within(*before[:1])):
             yield from scanner.skip(*end)
@@ -265,7 +269,7 @@ class ReplyParser:
                 self._close("}")
         elif not form.notation:
             yield from self._arguments(call)
-        elif (yield from read_quoted(scanner, form.notation, emit)):
+        elif (yield from read_nested(scanner, form.notation, emit)):
             self._close("")
 
     def _name(self) -> Read[str]:

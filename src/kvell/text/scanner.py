@@ -71,6 +71,17 @@ class Scanner:
                     return True
         return False
 
+    def ahead(self, run: re.Pattern[str]) -> Read[tuple[str, str]]:
+        """What `run` matches, and the character after that or "". Neither is read.
+
+        Every start of a match must be a match too, and a match must be short, since it is tried again for each piece.
+        """
+        while True:
+            end = found.end() if (found := run.match(self._text, self._at)) else self._at
+            if end < len(self._text) or self._ended:
+                return self._text[self._at : end], self._text[end : end + 1]
+            yield
+
     def skip(self, *literals: str) -> Read[bool]:
         """Reads each of `literals` in turn if it is there, and the space before it. Says whether the last was."""
         found = ""
