@@ -1,4 +1,6 @@
+import itertools
 import os
+import random
 import re
 import threading
 
@@ -11,9 +13,10 @@ from kvell.effort import AbandonedError, Pacer, effort
 from kvell.errors import RequestError
 from kvell.sampling.depth import check_grammar
 from kvell.sampling.gbnf import as_lark
-from tests.support.constraints import Walker, byte_tokenizer
+from tests.support.constraints import END, Walker, byte_tokenizer
 
-walker = Walker(byte_tokenizer())
+tokenizer = byte_tokenizer()
+walker = Walker(tokenizer)
 quick = settings(max_examples=int(os.environ.get("KVELL_EXAMPLES", 150)))
 
 # Each as GBNF and as Python's regex.
@@ -76,6 +79,112 @@ def test_recursion_and_special_tokens():
 
 
 @pytest.mark.parametrize(
+    ("grammar", "text"),
+    [
+        ('root ::= t "\\n"\nt ::= n | "(" t ")"\nn ::= "4" [ \\n]*', "4\n"),
+        ('root ::= "a" "b" root | "abc"', "ababc"),
+        ('root ::= "<" root | "<=" "x" | "=y"', "<=y"),
+        ('root ::= word "s" | "while" root\nword ::= [a-z]+', "whys"),
+        ('root ::= "a" "é"* tail\ntail ::= "è" | "(" tail', "aè"),
+        ('root ::= [a-z]+ end\nend ::= "z" <[7]>?', "az"),
+    ],
+)
+def test_a_part_ends_where_what_follows_could_also_continue_it_or_another(grammar, text):
+    assert walker.accepts({"grammar": grammar}, text)
+
+
+LETTERS, LONGEST = "abé", 5
+SETS = {"[ab]": "ab", "[^a]": "bé", ".": LETTERS, "[b-é]": "bé"}
+COUNTS = {"*": (0, LONGEST), "+": (1, LONGEST), "?": (0, 1), "{2}": (2, 2), "{0,2}": (0, 2)}
+
+
+def joined(firsts, seconds):
+    return {first + second for first in firsts for second in seconds if len(first + second) <= LONGEST}
+
+
+def random_expression(rng, names, depth=0):
+    """As GBNF, and as a function from the short sentences of each rule to its own."""
+    kind = rng.choice(
+        ["text", "text", "set", "name", "name", *["sequence", "sequence", "choice", "times"] * (2 - depth)]
+    )
+    if kind == "name" and names:
+        name = rng.choice(names)
+        return name, lambda known: known[name]
+    if kind == "set":
+        written = rng.choice(list(SETS))
+        return written, lambda _: set(SETS[written])
+    if kind in ("text", "name"):
+        text = "".join(rng.choices(LETTERS, k=rng.randrange(4)))
+        return f'"{text}"', lambda _: {text}
+    (one, first), (other, second), (last, third) = (random_expression(rng, names, depth + 1) for _ in range(3))
+    if kind == "sequence":
+        return f"({one} {other} {last})", lambda known: joined(joined(first(known), second(known)), third(known))
+    if kind == "choice":
+        return f"({one} | {other})", lambda known: first(known) | second(known)
+    times, (least, most) = rng.choice(list(COUNTS.items()))
+
+    def repeated(known):
+        return set().union(*list(itertools.accumulate([first(known)] * most, joined, initial={""}))[least:])
+
+    return one + times, repeated
+
+
+def random_grammar(rng):
+    uses = {"root": ["root", "x", "y", "z"], "x": ["root", "x", "y", "z"], "y": ["z"], "z": []}
+    rules = {name: [random_expression(rng, names)] for name, names in uses.items()}
+    for name in ("root", "x"):  # so that each can end
+        rules[name].append(random_expression(rng, ["y", "z"], depth=1))
+    (one, first), (other, second) = (random_expression(rng, ["x", "y", "z"], depth=1) for _ in range(2))
+    rules["root"].append(
+        (f"{one} root {other}", lambda known: joined(joined(first(known), known["root"]), second(known)))
+    )
+    return "\n".join(f"{name} ::= {' | '.join(text for text, _ in rules[name])}" for name in rules), rules
+
+
+def sentences_of(rules):
+    known = {name: set() for name in rules}
+    while known != (known := {name: set().union(*(each(known) for _, each in rules[name])) for name in rules}):
+        pass
+    return known["root"]
+
+
+def sentences_allowed(grammar):
+    walker.start({"grammar": grammar})
+    spellings = {letter: tokenizer.encode(letter).ids for letter in LETTERS}
+    found, waiting = set(), [("", walker._matchers._start)]
+    while waiting:
+        text, matcher = waiting.pop()
+        if matcher.compute_bitmask()[0] >> END & 1:
+            found.add(text)
+        for letter, tokens in spellings.items():
+            if len(text) < LONGEST and (longer := matcher.deep_copy()).try_consume_tokens(tokens) == len(tokens):
+                waiting.append((text + letter, longer))
+    return found
+
+
+def test_a_recursive_grammar_allows_exactly_its_sentences():
+    rng = random.Random(0)
+    for _ in range(2 * quick.max_examples):
+        grammar, rules = random_grammar(rng)
+        assert sentences_allowed(grammar) == sentences_of(rules), grammar
+
+
+@pytest.mark.parametrize("space", ["[ \\n]*", '| " " | "\\n" [ \\t]{0,20}'])
+def test_the_inside_of_a_string_stays_one_terminal(space):
+    grammar = rf"""root ::= string ws | "[" ws root ws ("," ws root)* "]" ws | "\"key\"" ws ":" root | digit+ ws
+        string ::= "\"" ([^"\\] | "\\" (["\\] | "u" digit{{4}}))* "\"" ws
+        digit ::= [0-9]
+        ws ::= {space}"""
+    assert re.search(r'^[A-Z]_\d+: "\\"" \(/\[\^.*\)\* "\\""', as_lark(grammar), re.MULTILINE)
+    assert walker.accepts({"grammar": grammar}, '[ "a \\u0041"  , "key" :"key"  ] ')
+
+
+def test_a_grammar_with_too_many_readings_is_still_converted():
+    doubling = "".join(f"r{number} ::= r{number + 1} r{number + 1}\n" for number in range(60))
+    assert as_lark(f'root ::= "(" root ")" | r0\n{doubling}r60 ::= "a"').count("r_") == 3
+
+
+@pytest.mark.parametrize(
     ("grammar", "words"),
     [
         ('x ::= "a"', "no rule named root"),
@@ -84,6 +193,7 @@ def test_recursion_and_special_tokens():
         ('root ::= "a"\n\nx ::= "b', 'in line 3, " is never closed'),
         (r'root ::= "\q"', "is not a valid escape"),
         ("root ::= * x", "follows nothing"),
+        ('root ::= "a"' + "?" * 200, "nested too deeply"),
     ],
 )
 def test_a_fault_is_named(grammar, words):

@@ -7,9 +7,11 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
-from typing import NoReturn
+from itertools import filterfalse
+from typing import Literal, NoReturn
 
 from kvell.effort import checkpoint
+from kvell.sampling.lexemes import TOKEN_BITS, Node, character_bits, divide
 from kvell.sampling.params import MAX_CONSTRAINT_LENGTH
 
 _RULE = re.compile(r"^[ \t\ufeff]*+[\w-]++[ \t]*+::=", re.MULTILINE)
@@ -23,6 +25,8 @@ _CHARACTER = r"(?:\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)|.)"
 _CHARACTERS = re.compile(_CHARACTER, re.DOTALL)
 _RANGES = re.compile(f"({_CHARACTER})(?:-({_CHARACTER}))?", re.DOTALL)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
+_OPTIONAL = re.compile(r"[*?]|\{0+[,}]")
+_MOST_HEIGHT = 128  # of a rule's tree, which is written by recursion. llguidance takes fewer brackets still
 
 
 def as_lark(grammar: str) -> str:
@@ -36,54 +40,113 @@ def as_lark(grammar: str) -> str:
         raise ValueError("it has no rule named root")
     if missing := next((name for rule in rules.values() for name in rule.uses if name not in rules), None):
         raise ValueError(f"the rule {missing:.60} is used but not defined")
-    regular = _regular(rules)
-    # Lark takes a name in capitals for a terminal, which is matched as one regex and so far faster than a rule.
-    names = {name: f"{'T' if name in regular else 'r'}_{number}" for number, name in enumerate(rules)}
-    lines = (f"{names[name]}: {rule.write(names)}" for name, rule in rules.items())
-    return "\n".join([f"start: {names['root']}", *lines])
+    regular, nodes = _regular(rules), [node for rule in rules.values() for node in rule.nodes]
+    references = [node for node in nodes if node.kind == "reference"]
+    for node in references:
+        node.parts = [rules[node.text].body]
+    forced = {node for node in references if node.text not in regular} | {n for n in nodes if n.kind == "token"}
+    divide(rules["root"].body, nodes, forced)
+    return _Writer(rules).lark()
 
 
 @dataclass
 class _Rule:
-    """One body, as pieces of Lark."""
-
-    pieces: list[str] = field(default_factory=list)
-    uses: dict[str, list[int]] = field(default_factory=dict)  # where each other rule stands in `pieces`
+    nodes: list[Node] = field(default_factory=list)
+    uses: dict[str, None] = field(default_factory=dict)
     has_tokens: bool = False
-    groups: list[int] = field(default_factory=list)  # where the open ones begin
-    last_item: int | None = None  # where it begins. None at the start of an alternative
-    repeated: bool = False  # whether the last item is
-    brackets: dict[int, int] = field(default_factory=dict)  # how many more to open, by place
+    groups: list[list[list[Node]]] = field(default_factory=lambda: [[[]]])  # the items of open groups' alternatives
 
-    def add(self, item: str) -> None:
-        self.last_item, self.repeated = len(self.pieces), False
-        self.pieces.append(item)
+    @property
+    def body(self) -> Node:
+        return self.groups[0][0][0]
+
+    def add(self, node: Node) -> None:
+        self.groups[-1][-1].append(self._kept(node))
 
     def repeat(self, times: str) -> None:
-        if self.last_item is None:
+        if not (items := self.groups[-1][-1]):
             raise ValueError(f"{times} follows nothing")
-        if self.repeated:  # Lark takes one repetition for an item
-            self.brackets[self.last_item] = self.brackets.get(self.last_item, 0) + 1
-            self.pieces.append(")")
-        self.pieces.append(times)
-        self.repeated = True
+        if not _is_empty(items[-1]):
+            self.add(Node("repetition", times, optional=bool(_OPTIONAL.match(times))).adopt([items.pop()]))
 
     def mark(self, sign: str) -> None:
         """Takes one of ( | ), or "" at the rule's end."""
         if sign == "(":
-            self.groups.append(len(self.pieces))
-        elif self.last_item is None:
-            self.pieces.append('""')
-        if (sign == ")" and not self.groups) or (not sign and self.groups):
+            self.groups.append([[]])
+        elif sign == "|":
+            self.groups[-1].append([])
+        elif (len(self.groups) > 1) != bool(sign):
             raise ValueError("a bracket has no partner")
-        self.pieces.append(sign)
-        self.last_item, self.repeated = self.groups.pop() if sign == ")" else None, False
+        else:
+            options = [self._joined("sequence", list(filterfalse(_is_empty, items))) for items in self.groups.pop()]
+            self.groups = self.groups or [[[]]]
+            self.groups[-1][-1].append(self._joined("choice", options))
 
-    def write(self, names: dict[str, str]) -> str:
-        for name, places in self.uses.items():
-            for place in places:
-                self.pieces[place] = names[name]
-        return " ".join("(" * self.brackets.get(place, 0) + piece for place, piece in enumerate(self.pieces))
+    def _joined(self, kind: Literal["sequence", "choice"], parts: list[Node]) -> Node:
+        if len(parts) == 1:
+            return parts[0]
+        return self._kept(Node(kind).adopt(parts) if parts else Node("text", optional=True))
+
+    def _kept(self, node: Node) -> Node:
+        if node.height > _MOST_HEIGHT:
+            raise ValueError("brackets or repetitions are nested too deeply")
+        self.nodes.append(node)
+        return node
+
+
+def _is_empty(node: Node) -> bool:
+    """These are left out where they can be, since llguidance may panic at `a "" | a`."""
+    return node.kind == "text" and not node.text
+
+
+class _Writer:
+    """Lark takes a name in capitals for a terminal, and any other for a rule."""
+
+    def __init__(self, rules: dict[str, _Rule]) -> None:
+        self._rules = rules
+        self._names = {
+            name: f"{'r' if rule.body.divided else 'T'}_{at}" for at, (name, rule) in enumerate(rules.items())
+        }
+        self._terminals: dict[str, str] = {}  # for parts of rules, by their expression
+
+    def lark(self) -> str:
+        lines = [f"{self._names[name]}: {self._expression(rule.body)}" for name, rule in self._rules.items()]
+        lines += [f"{name}: {expression}" for expression, name in self._terminals.items()]
+        return "\n".join([f"start: {self._names['root']}", *lines])
+
+    def _expression(self, node: Node) -> str:
+        checkpoint()
+        if node.kind == "reference":
+            return self._names[node.text]
+        if node.kind == "text" and not node.divided:
+            return json.dumps(node.text)
+        if not node.parts:
+            return node.text
+        sign = " | " if node.kind == "choice" else " "
+        items = [self._joined(run, sign) for run in _runs(node)] if node.divided else map(self._item, node.parts)
+        return sign.join(items) + node.text * (node.kind == "repetition")
+
+    def _item(self, node: Node) -> str:
+        text, around = self._expression(node), node.parent.kind if node.parent else ""
+        several = node.kind in ("choice", "sequence", "repetition") or (node.kind == "text" and node.divided)
+        return f"({text})" if several and (around == "repetition" or node.kind == "choice") else text
+
+    def _joined(self, run: list[Node], sign: str) -> str:
+        text = sign.join(map(self._item, run))
+        if len(run) == 1 and (run[0].divided or run[0].kind in ("character", "text", "reference")):
+            return text
+        return self._terminals.setdefault(text, f"P_{len(self._terminals)}")
+
+
+def _runs(node: Node) -> list[list[Node]]:
+    """Its parts, with those that can make one terminal together."""
+    runs: list[list[Node]] = []
+    for part in node.parts:
+        if runs and not (part.divided or runs[-1][-1].bounded):
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    return runs
 
 
 def _parse(grammar: str) -> dict[str, _Rule]:
@@ -112,19 +175,19 @@ def _parse(grammar: str) -> dict[str, _Rule]:
 
 def _take(rule: _Rule, kind: str, text: str) -> None:
     if kind == "name":
-        rule.uses.setdefault(text, []).append(len(rule.pieces))
-        rule.add(text)
+        rule.uses[text] = None
+        rule.add(Node("reference", text))
     elif kind == "text":
-        rule.add(json.dumps("".join(map(_unescaped, _CHARACTERS.findall(text)))))
+        rule.add(Node("text", "".join(map(_unescaped, _CHARACTERS.findall(text))), optional=not text))
     elif kind == "set":
         rule.add(_character_set(text))
     elif kind == "token":
         rule.has_tokens = True
-        rule.add(text)
+        rule.add(Node("token", text, characters=TOKEN_BITS))
     elif kind == "times":
         rule.repeat("".join(text.split()))
     elif text == ".":
-        rule.add("/(?s:.)/")
+        rule.add(Node("character", "/(?s:.)/", characters=character_bits([], negated=True)))
     elif text in "(|)":
         rule.mark(text)
     else:
@@ -135,13 +198,15 @@ def _unexpected(text: str) -> NoReturn:
     raise ValueError(f"{text} is never closed" if text in ('"', "[") else f"{text!r:.40} was not expected")
 
 
-def _character_set(text: str) -> str:
+def _character_set(text: str) -> Node:
     """Every character is written as its number, since Rust's sets give a meaning to more signs than GBNF's."""
-    ranges = _RANGES.findall(text.removeprefix("^"))
+    negated = text.startswith("^")
+    ranges = [[ord(_unescaped(end)) for end in ends if end] for ends in _RANGES.findall(text[negated:])]
     if not ranges:
         raise ValueError("a set of characters is empty")
-    written = ("-".join(rf"\x{{{ord(_unescaped(end)):x}}}" for end in ends if end) for ends in ranges)
-    return f"/[{'^' * text.startswith('^')}{''.join(written)}]/"
+    written = "".join("-".join(rf"\x{{{end:x}}}" for end in ends) for ends in ranges)
+    bits = character_bits(((ends[0], ends[-1]) for ends in ranges), negated=negated)
+    return Node("character", f"/[{'^' * negated}{written}]/", characters=bits)
 
 
 def _unescaped(character: str) -> str:
