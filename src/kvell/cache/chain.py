@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from bisect import bisect
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -70,7 +69,11 @@ class Chain:
         self.repeated = max(0, tokens - min(_REWRITTEN_TOKENS, self._page_tokens // 2))
 
     def shared_pages(self, other: Chain, limit: int) -> int:
-        return bisect(range(limit), False, key=lambda depth: self.key(depth) != other.key(depth))
+        """Of the first `limit`. Comparing tokens is a hundred times quicker than making their keys."""
+        if not limit or self.root != other.root:
+            return 0
+        differing = self.tokens[: limit * self._page_tokens] != other.tokens[: limit * self._page_tokens]
+        return int(differing.argmax()) // self._page_tokens if differing.any() else limit
 
     def share(self, other: Chain) -> None:
         """Reads an equal chain's tokens and keys in place of its own. Each must `own` them before it adds a token."""

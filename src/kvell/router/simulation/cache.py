@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
@@ -52,6 +53,9 @@ class TraceRequest(Request):
 
     def label(self, depth: int) -> Label:
         return self._labels[depth]
+
+    def shared_pages(self, other: Chain, limit: int) -> int:
+        return bisect(range(limit), False, key=lambda depth: self.key(depth) != other.key(depth))
 
 
 class Outbox:
