@@ -13,6 +13,7 @@ from kvell.models import find_model
 from kvell.models.checkpoint import Outline
 from kvell.models.families import describe
 from kvell.models.layout import read_config
+from kvell.models.settings import Settings
 from kvell.models.tensors import Tensor
 
 COMMON = {"max_position_embeddings": 8192, "hidden_size": 2048}
@@ -34,8 +35,8 @@ DRAWN = 10_000_019  # values, repeated to fill a tensor; a prime, so that no two
 
 
 class Listing(Outline):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
+    def __init__(self, config: Settings) -> None:
+        super().__init__(config)
         self.shapes: dict[str, tuple[int, ...]] = {}
 
     def take(self, name: str, *shape: int, types: Collection[str] = ()) -> Tensor:
@@ -68,7 +69,7 @@ def main() -> None:
     options.folder.mkdir(parents=True)
     (options.folder / "config.json").write_text(json.dumps(COMMON | SHAPES[options.shape]))
     shutil.copy(find_model(TOKENIZER) / "tokenizer.json", options.folder)
-    describe(read_config(options.folder), listing := Listing(options.folder))
+    describe(config := read_config(options.folder), listing := Listing(config))
     write_weights(options.folder / "model.safetensors", listing.shapes)
 
 
