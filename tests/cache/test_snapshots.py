@@ -131,6 +131,32 @@ def test_only_snapshots_that_last_are_written_to_disk(tmp_path):
     assert on_disk(tmp_path).ask([*last.tokens.tolist(), 7]).by_tier["disk"] == (last.known - 1) // PAGE * PAGE
 
 
+@pytest.mark.parametrize(
+    "other", [LONG[:203], [*LONG[:201], 5, 6], [*LONG[:201], *[5] * 30]], ids=["repeat", "question", "long question"]
+)
+def test_what_only_shares_a_prompt_s_end_supersedes_nothing(tmp_path, other):
+    runner = on_disk(tmp_path, budget=200_000)
+    (first,), (second,) = (list(talk(runner, prompt, 1)) for prompt in (LONG[:203], other))
+    assert second.reuse.tokens == 200
+    runner.cache.close()
+    assert on_disk(tmp_path).ask([*first.tokens.tolist(), 7]).tokens == 232
+    assert on_disk(tmp_path).ask([*LONG[:201], 8]).tokens == 200
+
+
+def test_a_turn_with_a_rewritten_answer_supersedes_the_one_before(tmp_path):
+    runner = on_disk(tmp_path, budget=200_000)
+    for prompt in (LONG[:203], [*LONG[:202], *[5] * 30]):
+        list(talk(runner, prompt, 1))
+    runner.cache.close()
+    assert snapshots_in(tmp_path) == 2
+
+
+def test_the_start_of_a_known_prompt_is_not_told_that_it_was_evicted():
+    runner = Runner(400, side=STATE)
+    runner.ask(LONG)
+    assert runner.ask(LONG[:202]).miss == CacheMiss("diverged", 200)
+
+
 def test_a_snapshot_that_the_pool_gives_up_before_it_is_due_is_written_all_the_same(tmp_path):
     runner = on_disk(tmp_path, pages=60, budget=200_000)
     for first in (0, 100, 200):

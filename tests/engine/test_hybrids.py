@@ -5,9 +5,12 @@ from dataclasses import replace
 import pytest
 
 from kvell import LLM, SamplingParams
+from kvell.checks.verify import verify
+from kvell.engine.options import EngineOptions
+from kvell.speculative.draft_model import ModelDrafter
 from kvell.speculative.speculator import Speculator
 from tests.models.test_against_transformers import RANDOM_PROMPT
-from tests.models.test_families import write
+from tests.models.test_families import FAMILIES, write
 from tests.router.proxy.support import Router, ask, until
 from tests.support.server import Server
 
@@ -32,6 +35,14 @@ def hit(llm, prompt):
     )
     assert warm.logprobs == cold.logprobs and not cold.usage.cached_tokens
     return warm.usage.cached_tokens
+
+
+def test_verify_takes_every_path_also_where_a_state_outweighs_the_context(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "nemotron_h", ("nemotron_h", FAMILIES["nemotron_h"][1] | {"ssm_state_size": 128}))
+    verdicts = verify(
+        str(write("nemotron_h", tmp_path, tiny_model)), EngineOptions(device="cpu", quant="int8", threads=1)
+    )
+    assert [verdict.path for verdict in verdicts if not verdict.passed] == []
 
 
 def test_a_prompt_of_fifty_tokens_hits(llm):
@@ -78,6 +89,28 @@ def test_steps_with_and_without_drafts_in_turn_leave_the_right_state(model, llm,
     (answer,) = llm.generate([10] * 70, params)
     assert answer.logprobs == wanted.logprobs and 20 < answer.accepted_draft_tokens < answer.draft_tokens
     assert hit(llm, [*[10] * 70, *answer.token_ids, 7]) >= 224
+
+
+def test_a_hybrid_draft_model_guesses_after_a_rejection_as_it_would_afresh(model, llm, tiny_model, monkeypatch):
+    guess, made = ModelDrafter.guess, []
+
+    def noting(self, requests, depth, seconds):
+        guesses = guess(self, requests, depth, seconds)
+        made.extend(
+            (each.tokens[: each.known + depth].tolist(), it.token)
+            for each, it in zip(requests, guesses, strict=True)
+            if it
+        )
+        return guesses
+
+    monkeypatch.setattr(ModelDrafter, "guess", noting)
+    monkeypatch.setattr(Speculator, "eager", True)
+    params = replace(PARAMS, logit_bias={10: 100, 11: 100, 12: 100})
+    with LLM(tiny_model, device="cpu", threads=1, disk_cache=0, draft=model) as drafted:
+        (answer,) = drafted.generate(RANDOM_PROMPT[:120], replace(params, max_tokens=80))
+    assert 0 < answer.accepted_draft_tokens < answer.draft_tokens
+    afresh = llm.generate([tokens for tokens, _ in made], replace(params, max_tokens=1))
+    assert [each.token_ids[0] for each in afresh] == [token for _, token in made]
 
 
 def test_a_split_pair_hands_over_a_snapshot_and_its_router_expects_no_more_than_there_is(model):

@@ -16,7 +16,7 @@ using namespace kvell;
 namespace {
 
 // What digest_of_a_model() gives with every fused build on every machine. Stored pages depend on it.
-constexpr uint64_t kDigest = 0x0f0e12b06c91f8b6, kScanDigest = 0;
+constexpr uint64_t kDigest = 0x0f0e12b06c91f8b6, kScanDigest = 0xcd859c4581bb7e6b;
 
 constexpr std::optional<Format> kFormats[] = {std::nullopt, Format::int8, Format::int4};
 

@@ -41,6 +41,7 @@ class Chain:
         self.resumes: set[int] = set()  # depths at which another chain is likely to go on from this one
         self.matched = 0  # main pages that the cache had, whether or not the chain could resume after them
         self.repeated = 0  # tokens that the next turn of its conversation is likely to begin with
+        self.prompt_end = 0  # tokens
         self.state = HeldState()
         self.tables = self.page_table[None]  # with page_table as its first row
         self.near = range(0)  # the entries of the further rows that are held
@@ -66,7 +67,7 @@ class Chain:
 
     def ends_prompt_at(self, tokens: int) -> None:
         """Templates rewrite the opening of a turn, so a prompt's last few tokens are not expected again."""
-        self.repeated = max(0, tokens - min(_REWRITTEN_TOKENS, self._page_tokens // 2))
+        self.prompt_end, self.repeated = tokens, max(0, tokens - min(_REWRITTEN_TOKENS, self._page_tokens // 2))
 
     def shared_pages(self, other: Chain, limit: int) -> int:
         """Of the first `limit`. Comparing tokens is a hundred times quicker than making their keys."""

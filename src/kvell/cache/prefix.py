@@ -129,7 +129,10 @@ class PrefixCache:
         """Judges a new chain, of whose first `limit` pages the tiers had `found`. Comes before it publishes any."""
         chain.recurring = self._history.recurring(chain, found, limit)
         depth = found if damaged else self.side.missed_at(chain, found, limit)
-        return self._history.explain(chain.label(depth), damaged) if depth < limit else None
+        if depth < limit:
+            return self._history.explain(chain.label(depth), damaged)
+        # All its pages are there. If it still lost more than one, it ends where a known prompt went on.
+        return CacheMiss("diverged", limit * self.page_tokens) if found + 1 < limit else None
 
     def publish(self, chain: Chain, full_pages: int) -> None:
         """Offers the chain's pages below `full_pages` to other chains and to the lower tiers."""

@@ -64,7 +64,7 @@ class Side:
         return len(load.tiers) if load else 0
 
     def missed_at(self, chain: Chain, found: int, limit: int) -> int:
-        """The main page whose history tells why the chain has to compute from `found` on, or `limit` for no miss."""
+        """The main page whose history tells why the chain has to compute from `found` on; at most `limit`."""
         return found
 
     def expect(self, chain: Chain, depth: int) -> None:

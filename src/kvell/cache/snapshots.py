@@ -32,8 +32,25 @@ class _Turn:
     """The snapshots that a request has left for the next turn of its conversation, which supersedes them."""
 
     group: int
-    depth: int  # of its prompt's end; what resumes before that is another conversation
+    prompt_end: int  # tokens
+    depth: int  # of the snapshot before that
+    tail: bytes  # the tokens from there, but for the last few, which a template may rewrite
     mains: set[Key] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, chain: Chain, page_tokens: int) -> _Turn:
+        depth, opening = chain.repeated // page_tokens, (chain.prompt_end - chain.repeated) // 4
+        return cls(
+            chain.group,
+            chain.prompt_end,
+            depth,
+            chain.tokens[depth * page_tokens : chain.prompt_end - opening].tobytes(),
+        )
+
+    def goes_on_in(self, chain: Chain, page_tokens: int) -> bool:
+        """Rather than a repeat, or another question after the same opening. In doubt, no."""
+        own = chain.tokens[self.depth * page_tokens :][: len(self.tail) // chain.tokens.itemsize]
+        return chain.state.origin >= self.depth and chain.prompt_end > self.prompt_end and own.tobytes() == self.tail
 
 
 class Snapshots(Side):
@@ -76,7 +93,7 @@ class Snapshots(Side):
 
     def missed_at(self, chain: Chain, found: int, limit: int) -> int:
         lost = any(chain.key(depth) in self._taken for depth in range(found, chain.matched))
-        return found if lost or limit <= chain.matched > found + _NEAR else chain.matched
+        return found if lost else chain.matched
 
     def expect(self, chain: Chain, depth: int) -> None:
         state = chain.state
@@ -171,7 +188,7 @@ class Snapshots(Side):
         if state.depth in chain.resumes:
             self._taken[main] = None
         elif state.depth > state.origin:
-            turn = self._turns.setdefault((chain.root, chain.group), _Turn(chain.group, chain.repeated // self._size))
+            turn = self._turns.setdefault((chain.root, chain.group), _Turn.of(chain, self._size))
             turn.mains.add(main)
             self._taken[main] = turn
         self._taken[main] = self._taken.pop(main, None)  # as the newest
@@ -196,7 +213,10 @@ class Snapshots(Side):
         """The chain has a snapshot of its own now, so those of the turn before will hardly be needed again."""
         origin = chain.state.origin
         turn = self._taken.get(chain.key(origin - 1)) if origin else None
-        if turn is None or turn.group == chain.group or origin < turn.depth:
+        if turn is None or turn.group == chain.group:
+            return
+        if not turn.goes_on_in(chain, self._size):
+            self._taken[chain.key(origin - 1)] = None  # two have used it, so it is an opening that others may share
             return
         for main in turn.mains:
             if self._taken.get(main) is turn:

@@ -66,7 +66,9 @@ def verify(model: str, options: EngineOptions) -> Iterator[Verdict]:
             if engine.max_model_len < CONTEXT:
                 raise OptionError(f"Verifying needs a context of {CONTEXT} tokens, not {engine.max_model_len}.")
             facts, trial = engine.describe(), _Trial(engine)
-            one_context = engine.backend.layout.pages_for(CONTEXT, _STEP_TOKENS) * facts["page_bytes"]
+            # With room for one more state, a second request can start, and cannot go on.
+            layout = engine.backend.layout
+            one_context = (layout.pages_for(CONTEXT, _STEP_TOKENS) + layout.state.pages) * layout.page_bytes
             yield trial.compare("all requests in one batch", trial.run(engine, "batch"))
             yield trial.hit("cache hit: working pool", engine, "batch", "device")
             yield trial.score(engine)

@@ -65,10 +65,10 @@ def simulate(
 
     if speed is not None and load is not None:
         raise OptionError("--speed and --load both set the rate of requests. Give one.")
-    if blocks and any(
-        (replicas, kv_cache, host_cache, disk_cache, policy, speed, load, parse_size(state_size, "--state-size"))
-    ):
+    if blocks and any((replicas, kv_cache, host_cache, disk_cache, policy, speed, load)):
         raise OptionError("--blocks measures one cache by itself. Leave out the replicas' sizes, policies and rates.")
+    if blocks and parse_size(state_size, "--state-size"):
+        raise OptionError("--blocks counts blocks of KV alone. Leave out --state-size, or simulate --replicas 1.")
     if plot and (plot.suffix.lower() != ".svg" or not plot.parent.is_dir()):
         raise OptionError(f"--plot must name an .svg file in a folder that exists, not {plot}.")
     model = Setup(

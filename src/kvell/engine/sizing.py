@@ -50,8 +50,11 @@ def pool_pages(options: EngineOptions, context: int, layout: PageLayout, free_me
     if size < least_bytes and options.kv_cache is None:
         raise MemoryError
     if size < least_bytes:
-        page = format_size(least_bytes)
-        raise OptionError(f"A KV pool of {format_size(size)} does not hold one page of {page}. Raise --kv-cache.")
+        beside = (
+            " and a request's state," if layout.state.pages else " of each kind of layer," if layout.reach else " of"
+        )
+        least = f"one page{beside} {format_size(least_bytes)}"
+        raise OptionError(f"A KV pool of {format_size(size)} does not hold {least}. Raise --kv-cache.")
     if options.max_model_len and size < context_bytes:
         raise OptionError(
             f"--max-model-len {context} needs {format_size(context_bytes)} of KV, but the pool has "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from kvell.models.checkpoint import Checkpoint
@@ -44,8 +45,13 @@ def load_model(folder: str | Path, served_context: int | None = None) -> Model:
     except OSError as error:
         raise unreadable(Path(error.filename or folder), error) from error
     if description.text_only:
-        logger.warning("Only the text model of %s is loaded. Images and sound in a chat become a note.", folder)
+        _note_text_only(folder)
     return model
+
+
+@cache  # `kvell verify` loads a model many times
+def _note_text_only(folder: Path) -> None:
+    logger.warning("Only the text model of %s is loaded. Images and sound in a chat become a note.", folder)
 
 
 def model_of(folder: Path, description: Description) -> Model:

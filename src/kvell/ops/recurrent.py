@@ -74,7 +74,10 @@ def gated_delta_net(
     output, after = np.zeros(given.value.shape, np.float32), given.state.copy()
     if output.size:
         mixed = np.concatenate([part.reshape(*part.shape[:2], -1) for part in given[:5]], axis=2)
-        rates, cpu = np.exp(given.a_log, dtype=np.float64).astype(np.float32), cpu_for(4 * output.size * after.shape[2])
+        rates, cpu = (
+            np.exp(np.minimum(given.a_log, 80, dtype=np.float64)).astype(np.float32),
+            cpu_for(4 * output.size * after.shape[2]),
+        )
         _native.delta_net(cpu, mixed, given.key.shape[2], given.dt_bias, rates, after, output)
     return like(value, output.astype(dtype)), same_kind(value, after)
 

@@ -21,7 +21,7 @@ class _Mirror(Chain):
 
     def __init__(self, request: Draftable, vocab_size: int) -> None:
         super().__init__(len(request.tokens), request.root, PAGE_TOKENS)
-        self.repeated = request.repeated
+        self.ends_prompt_at(request.prompt_tokens)
         self.confirmed = 0  # tokens that are known to be the request's
         self.computed = 0  # positions with KV; those past `confirmed` are drafts
         self._vocab_size, sampling = vocab_size, request.sampling
