@@ -6,7 +6,7 @@
 
 namespace kvell {
 
-// Raise it with any change that alters a computed bit: it is part of every cached page's key.
+// It is part of every cached page's key, so raising it would orphan all that users have stored.
 constexpr int kNumericsVersion = 1;
 
 enum class Half : uint16_t {};

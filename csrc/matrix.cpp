@@ -8,7 +8,7 @@
 namespace kvell {
 namespace {
 
-constexpr size_t kRowsPerPrepareTask = 4;
+constexpr size_t kRowsPerPrepareTask = 4, kRowsPerHeadTask = 64;
 constexpr size_t kActivationBytesInCache = 256 << 10;  // what stays in L2 while the panels stream past
 
 Format format_for(std::span<const Weights> parts, std::optional<Format> wanted) {
@@ -108,18 +108,14 @@ std::vector<float> Matrix::balance(const Kernels& kernels, Rows sample) {
 void Matrix::multiply(Cpu& cpu, Rows input, Rows output, Scratch<std::byte>& scratch, Groups groups) const {
   const size_t depth = blocks_ * kBlock, rows = output.count;
   if (!rows) return;
-  const bool quantized = is_quantized(format_);
-  const size_t row_bytes = quantized ? blocks_ * sizeof(ActivationBlock) : depth * sizeof(float);
-  const size_t normed_bytes = cpu.pool.size() * depth * sizeof(float);
+  const size_t row_bytes = prepared_bytes(), normed_bytes = cpu.pool.size() * depth * sizeof(float);
   std::byte* prepared = scratch.reserve(normed_bytes + rows * row_bytes) + normed_bytes;
 
   cpu.pool.run(divide_up(rows, kRowsPerPrepareTask), [&](size_t task, int thread) {
     float* normed = reinterpret_cast<float*>(scratch.data()) + thread * depth;
     for (size_t row = task * kRowsPerPrepareTask; row < std::min(rows, (task + 1) * kRowsPerPrepareTask); ++row) {
-      std::byte* target = prepared + row * row_bytes;
-      const float* source = input[groups.sources.empty() ? row : groups.sources[row]];
-      normalize(cpu.kernels, source, quantized ? normed : reinterpret_cast<float*>(target));
-      if (quantized) cpu.kernels.quantize(normed, blocks_, reinterpret_cast<ActivationBlock*>(target));
+      prepare(cpu.kernels, input[groups.sources.empty() ? row : groups.sources[row]], normed,
+              prepared + row * row_bytes);
     }
   });
 
@@ -137,19 +133,57 @@ void Matrix::multiply(Cpu& cpu, Rows input, Rows output, Scratch<std::byte>& scr
   }
   cpu.pool.run(bands.size() * panels_, [&](size_t task, int) {
     const auto [matrix, first, height] = bands[task / panels_];
-    const size_t column = task % panels_ * panel_outputs(), panel = matrix * panels_ + task % panels_;
-    cpu.kernels.multiply({
-        .format = format_,
-        .panel = data_ + panel * panel_bytes(),
-        .blocks = int(blocks_),
-        .input = prepared + first * row_bytes,
-        .rows = int(height),
-        .bias = bias_.empty() ? nullptr : &bias_[panel * kPanel],
-        .epilogue = epilogue_,
-        .activation = activation_,
-        .output = output[first] + column,
-        .output_stride = output.stride,
-    });
+    multiply_panel(cpu.kernels, matrix * panels_ + task % panels_, prepared + first * row_bytes,
+                   {output[first], height, output.stride});
+  });
+}
+
+// A task takes one head of a few rows all the way, so that nothing in between leaves its core's cache.
+void Matrix::multiply_by_head(Cpu& cpu, size_t heads, Rows input, size_t input_stride, Rows output,
+                              size_t output_stride, Scratch<std::byte>& scratch) const {
+  const size_t depth = blocks_ * kBlock, width = round_up(outputs_, kBlock), row_bytes = prepared_bytes();
+  const size_t floats = depth + kRowsPerHeadTask * width, bands = divide_up(input.count, kRowsPerHeadTask);
+  const size_t thread_bytes = round_up(floats * sizeof(float) + kRowsPerHeadTask * row_bytes, 64);
+  scratch.reserve(cpu.pool.size() * thread_bytes);
+  cpu.pool.run(heads * bands, [&](size_t task, int thread) {
+    const size_t head = task / bands, first = task % bands * kRowsPerHeadTask;
+    float* padded = reinterpret_cast<float*>(scratch.data() + thread * thread_bytes);
+    std::byte* prepared = reinterpret_cast<std::byte*>(padded + floats);
+    const Rows products{padded + depth, std::min(kRowsPerHeadTask, input.count - first), width};
+    for (size_t row = 0; row < products.count; ++row) {
+      std::fill(std::copy_n(input[first + row] + head * input_stride, inputs_, padded), padded + depth, 0.0f);
+      prepare(cpu.kernels, padded, padded, prepared + row * row_bytes);
+    }
+    for (size_t panel = 0; panel < panels_; ++panel)
+      multiply_panel(cpu.kernels, head * panels_ + panel, prepared, products);
+    for (size_t row = 0; row < products.count; ++row) {
+      std::copy_n(products[row], outputs_, output[first + row] + head * output_stride);
+    }
+  });
+}
+
+size_t Matrix::prepared_bytes() const {
+  return blocks_ * (is_quantized(format_) ? sizeof(ActivationBlock) : kBlock * sizeof(float));
+}
+
+// `normed` is scratch for one row.
+void Matrix::prepare(const Kernels& kernels, const float* row, float* normed, std::byte* target) const {
+  normalize(kernels, row, is_quantized(format_) ? normed : reinterpret_cast<float*>(target));
+  if (is_quantized(format_)) kernels.quantize(normed, blocks_, reinterpret_cast<ActivationBlock*>(target));
+}
+
+void Matrix::multiply_panel(const Kernels& kernels, size_t panel, const std::byte* prepared, Rows output) const {
+  kernels.multiply({
+      .format = format_,
+      .panel = data_ + panel * panel_bytes(),
+      .blocks = int(blocks_),
+      .input = prepared,
+      .rows = int(output.count),
+      .bias = bias_.empty() ? nullptr : &bias_[panel * kPanel],
+      .epilogue = epilogue_,
+      .activation = activation_,
+      .output = output.data + panel % panels_ * panel_outputs(),
+      .output_stride = output.stride,
   });
 }
 

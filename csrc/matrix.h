@@ -66,6 +66,10 @@ class Matrix {
   // Normalises each row if there is a norm, multiplies, and applies the epilogue.
   void multiply(Cpu& cpu, Rows input, Rows output, Scratch<std::byte>& scratch, Groups groups = {}) const;
 
+  // For a stack without a norm: each head of each row times that head's matrix. A stride is from one head to the next.
+  void multiply_by_head(Cpu& cpu, size_t heads, Rows input, size_t input_stride, Rows output, size_t output_stride,
+                        Scratch<std::byte>& scratch) const;
+
   // The same weights, not copied, after another norm.
   Matrix after(const Norm& norm) const;
 
@@ -76,6 +80,9 @@ class Matrix {
  private:
   size_t panel_bytes() const { return blocks_ * block_bytes(format_); }
   size_t panel_outputs() const { return epilogue_ == Epilogue::gate ? kPanel / 2 : kPanel; }
+  size_t prepared_bytes() const;  // of one row
+  void prepare(const Kernels& kernels, const float* row, float* normed, std::byte* target) const;
+  void multiply_panel(const Kernels& kernels, size_t panel, const std::byte* prepared, Rows output) const;
   void normalize(const Kernels& kernels, const float* row, float* out) const;
   std::vector<float> balance(const Kernels& kernels, Rows sample);
 

@@ -216,25 +216,10 @@ void LatentAttention::store(Step& step) const {
   });
 }
 
-// Each head of each row times that head's matrix. The strides are those between two heads of one row.
 Rows LatentAttention::by_head(Step& step, const Matrix& stack, Rows input, size_t head_stride, size_t result_stride,
                               Scratch<float>& memory) const {
-  const size_t heads = shape_.heads, count = input.count;
-  const Rows gathered = rows_in(step.scratch[2], heads * count, stack.inputs());
-  std::vector<uint32_t> ends(heads);
-  step.cpu.pool.run(heads, [&](size_t head, int) {
-    ends[head] = (head + 1) * count;
-    for (size_t row = 0, at = head * count; row < count; ++row, ++at) {
-      std::fill(std::copy_n(input[row] + head * head_stride, stack.inputs(), gathered[at]), gathered[at + 1], 0.0f);
-    }
-  });
-  const Rows products = step.multiply(stack, gathered, step.scratch[3], {ends, {}});
-  const Rows result = padded_rows(memory, count, heads * result_stride);
-  step.cpu.pool.run(count, [&](size_t row, int) {
-    for (size_t head = 0; head < heads; ++head) {
-      std::copy_n(products[head * count + row], stack.outputs(), result[row] + head * result_stride);
-    }
-  });
+  const Rows result = padded_rows(memory, input.count, shape_.heads * result_stride);
+  stack.multiply_by_head(step.cpu, shape_.heads, input, head_stride, result, result_stride, step.prepared);
   return result;
 }
 

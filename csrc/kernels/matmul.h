@@ -9,6 +9,7 @@ namespace kvell {
 namespace {
 
 constexpr size_t kPrefetchLead = 4096;  // bytes; covers the latency of memory
+constexpr int kMemoryBoundTiles = kParts == 1 ? 4 : 1;
 
 // A tile's outputs lie a row apart, where no hardware prefetcher looks. Asking first hides that behind the arithmetic.
 KVELL_INLINE void prefetch_outputs(const PanelProduct& product, int first, int rows) {
@@ -46,10 +47,10 @@ KVELL_INLINE Prefetcher plan_prefetch(const PanelProduct& product, int sums, int
           divide_up(block, passes * prefetches_per_block)};
 }
 
-template <class T>
+template <class T, class Ahead>
 void multiply_floats(const PanelProduct& product) {
   const int depth = product.blocks * kBlock;
-  Prefetcher prefetcher = plan_prefetch(product, kFloatSums, kBlock);
+  Ahead prefetcher{plan_prefetch(product, kFloatSums, kBlock)};
   for_each_tile<tile_height(kFloatSums)>(product.rows, [&]<int Rows>(int first) KVELL_LAMBDA {
     constexpr int Width = tile_width(Rows, kFloatSums);
     alignas(64) float tile[Rows][kPanel];
@@ -83,11 +84,11 @@ KVELL_INLINE Ints load_quad(const std::byte* block, int k, int column) {
 }
 
 // A block's products are summed exactly, as integers. Blocks then join the float sum in ascending order.
-template <Format Bits, int Rows, int Width>
+template <Format Bits, int Rows, int Width, class Ahead>
 __attribute__((noinline)) void integer_tile(const std::byte* block, int column, const ActivationBlock* x, int blocks,
-                                            Prefetcher& shared_prefetcher, float* out) {
+                                            Ahead& shared_prefetcher, float* out) {
   constexpr int kRuns = kNarrowSums ? 2 : 1, kRunQuads = kQuads / kRuns;
-  Prefetcher prefetcher = shared_prefetcher;
+  Ahead prefetcher = shared_prefetcher;
   Vec sums[Rows][Width];
   clear(sums);
   for (const ActivationBlock* end = x + blocks; x < end; ++x, block += block_bytes(Bits)) {
@@ -126,9 +127,9 @@ __attribute__((noinline)) void integer_tile(const std::byte* block, int column, 
   shared_prefetcher = prefetcher;
 }
 
-template <Format Bits>
+template <Format Bits, class Ahead>
 void multiply_integers(const PanelProduct& product) {
-  Prefetcher prefetcher = plan_prefetch(product, kIntegerSums, block_bytes(Bits) / 64);
+  Ahead prefetcher{plan_prefetch(product, kIntegerSums, block_bytes(Bits) / 64)};
   for_each_tile<tile_height(kIntegerSums)>(product.rows, [&]<int Rows>(int first) KVELL_LAMBDA {
     constexpr int Width = tile_width(Rows, kIntegerSums);
     const auto* x = reinterpret_cast<const ActivationBlock*>(product.input) + size_t(first) * product.blocks;
@@ -141,19 +142,27 @@ void multiply_integers(const PanelProduct& product) {
   });
 }
 
-void multiply(const PanelProduct& product) {
+template <class Ahead>
+void multiply_with(const PanelProduct& product) {
   switch (product.format) {
     case Format::f32:
-      return multiply_floats<float>(product);
+      return multiply_floats<float, Ahead>(product);
     case Format::f16:
-      return multiply_floats<Half>(product);
+      return multiply_floats<Half, Ahead>(product);
     case Format::bf16:
-      return multiply_floats<BFloat>(product);
+      return multiply_floats<BFloat, Ahead>(product);
     case Format::int8:
-      return multiply_integers<Format::int8>(product);
+      return multiply_integers<Format::int8, Ahead>(product);
     case Format::int4:
-      return multiply_integers<Format::int4>(product);
+      return multiply_integers<Format::int4, Ahead>(product);
   }
+}
+
+// Spreading the prefetches gains a third where memory is the limit, and costs up to a tenth where arithmetic is.
+void multiply(const PanelProduct& product) {
+  const int sums = is_quantized(product.format) ? kIntegerSums : kFloatSums;
+  product.rows <= kMemoryBoundTiles* tile_height(sums) ? multiply_with<SpreadPrefetcher>(product)
+                                                       : multiply_with<Prefetcher>(product);
 }
 
 }  // namespace

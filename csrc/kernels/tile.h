@@ -31,10 +31,19 @@ struct Prefetcher {
   }
 };
 
+// The same for a long run of weights. Some processors keep only a few reads in flight for each page of 4 KiB, so this
+// works on eight pages at once: the earlier an eighth lies in its page, the further ahead it is fetched.
+struct SpreadPrefetcher : Prefetcher {
+  KVELL_INLINE void advance() {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + 8 * (~address & 0xe00)), 0, 2);
+    address += stride;
+  }
+};
+
 // sums[r] += x[r][k] * w[k] for k in order. Each lane owns one output, so the tile's shape never changes a bit.
-template <int Rows, int Width, class T>
+template <int Rows, int Width, class T, class Ahead>
 KVELL_INLINE void accumulate(Vec (&sums)[Rows][Width], const float* x, size_t row_stride, size_t depth_stride,
-                             const T* w, size_t w_stride, int depth, Prefetcher& prefetcher) {
+                             const T* w, size_t w_stride, int depth, Ahead& prefetcher) {
   _Pragma("GCC unroll 2") for (int k = 0; k < depth; ++k, x += depth_stride, w += w_stride) {
     prefetcher.advance();
     Vec weights[Width];
