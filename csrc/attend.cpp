@@ -64,6 +64,25 @@ void Attender::plan(std::span<const SequenceLengths> sequences) {
   }
 }
 
+// Eight rows at a time, so that each line of the result is written in few passes.
+void Attender::gather_queries(const Tile& tile, const float* queries, size_t stride, float* out) const {
+  constexpr int kRun = 8;
+  const int rows = tile.rows, head_dim = shape_.head_dim;
+  const float scale = shape_.scale;
+  int row = 0;
+  for (; row + kRun <= rows; row += kRun) {
+    const float* sources[kRun];
+    for (int i = 0; i < kRun; ++i) sources[i] = queries + offset(tile, row + i, stride, head_dim);
+    for (int d = 0; d < head_dim; ++d) {
+      for (int i = 0; i < kRun; ++i) out[d * rows + row + i] = sources[i][d] * scale;
+    }
+  }
+  for (; row < rows; ++row) {
+    const float* source = queries + offset(tile, row, stride, head_dim);
+    for (int d = 0; d < head_dim; ++d) out[d * rows + row] = source[d] * scale;
+  }
+}
+
 void Attender::visit(const Tile& tile, int segment, const KvSource& source, ThreadScratch& scratch,
                      float* states) const {
   segment += tile.first_segment;
@@ -114,10 +133,7 @@ void Attender::run(const float* queries, size_t query_stride, const KvSource& so
     const Task& task = tasks_[index];
     const Tile& tile = tiles_[task.tile];
     ThreadScratch& scratch = threads_[thread];
-    for (int row = 0; row < tile.rows; ++row) {
-      const float* query = queries + offset(tile, row, query_stride, head_dim);
-      for (int d = 0; d < head_dim; ++d) scratch.queries.data()[d * kTileRows + row] = query[d] * shape_.scale;
-    }
+    gather_queries(tile, queries, query_stride, scratch.queries.data());
 
     // Split or not, segments are merged one by one in position order.
     const size_t segment_floats = tile.rows * state_floats(shape_.value_dim);

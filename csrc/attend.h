@@ -78,6 +78,7 @@ class Attender {
   int visible_keys(const Tile& tile, int row) const;
   size_t offset(const Tile& tile, int row, size_t stride, size_t width) const;
   int head_of(const Tile& tile, int row) const;
+  void gather_queries(const Tile& tile, const float* queries, size_t stride, float* out) const;
   void visit(const Tile& tile, int segment, const KvSource& source, ThreadScratch& scratch, float* states) const;
   void write(const Tile& tile, const float* states, const float* sinks, float* output, size_t stride) const;
 

@@ -43,7 +43,7 @@ struct SegmentVisit {
   DType type;
   int head_dim, value_dim;  // the second is how many channels of a value count
   int rows;
-  const float* queries;                 // [head_dim][kTileRows], already scaled
+  const float* queries;                 // [head_dim][rows], already scaled
   const int* visible;                   // [rows]: how many of the segment's keys each row reaches
   const int* hidden;                    // [rows]: how many of those, from the first, a window hides. Fewer than all
   HeadPage pages[kSegmentPages];        // those that no row sees are not read

@@ -151,6 +151,10 @@ void Matrix::multiply_by_head(Cpu& cpu, size_t heads, Rows input, size_t input_s
     std::byte* prepared = reinterpret_cast<std::byte*>(padded + floats);
     const Rows products{padded + depth, std::min(kRowsPerHeadTask, input.count - first), width};
     for (size_t row = 0; row < products.count; ++row) {
+      // Rows lie too far apart for the processor to guess the next.
+      for (size_t i = 0; i < inputs_; i += 16) __builtin_prefetch(input[first + row + 2] + head * input_stride + i);
+      for (size_t i = 0; i < outputs_; i += 16)
+        __builtin_prefetch(output[first + row] + head * output_stride + i, 1, 2);
       std::fill(std::copy_n(input[first + row] + head * input_stride, inputs_, padded), padded + depth, 0.0f);
       prepare(cpu.kernels, padded, padded, prepared + row * row_bytes);
     }

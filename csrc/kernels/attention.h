@@ -58,12 +58,14 @@ KVELL_INLINE void transpose_square(const Half* rows, size_t stride, Half* column
 }
 
 void transpose_page(const Half* rows, int width, Half* columns) {
-  for (int token = 0; token < kPageTokens; token += 8, rows += 8 * width, columns += 8) {
-    int d = 0;
-    for (; d + 8 <= width; d += 8) transpose_square(rows + d, width, columns + d * kPageTokens);
-    for (; d < width; ++d) {
-      for (int i = 0; i < 8; ++i) columns[d * kPageTokens + i] = rows[i * width + d];
+  int d = 0;
+  for (; d + 8 <= width; d += 8) {
+    for (int token = 0; token < kPageTokens; token += 8) {
+      transpose_square(rows + token * width + d, width, columns + d * kPageTokens + token);
     }
+  }
+  for (; d < width; ++d) {
+    for (int token = 0; token < kPageTokens; ++token) columns[d * kPageTokens + token] = rows[token * width + d];
   }
 }
 
@@ -100,7 +102,7 @@ __attribute__((noinline)) void visit_tile(const SegmentVisit& visit, int first) 
     Prefetcher prefetcher{uintptr_t(page.values) + key % kPageTokens * head_dim * sizeof(T), kColumns * sizeof(T)};
     Vec sums[Rows][Width];
     clear(sums);
-    accumulate(sums, visit.queries + first, 1, kTileRows, static_cast<const T*>(page.keys) + key % kPageTokens,
+    accumulate(sums, visit.queries + first, 1, visit.rows, static_cast<const T*>(page.keys) + key % kPageTokens,
                kPageTokens, head_dim, prefetcher);
     store_tile(scores[0] + key, kScoreStride, sums);
   }
