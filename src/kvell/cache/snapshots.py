@@ -39,7 +39,7 @@ class _Turn:
 
     @classmethod
     def of(cls, chain: Chain, page_tokens: int) -> _Turn:
-        depth, opening = chain.repeated // page_tokens, (chain.prompt_end - chain.repeated) // 4
+        depth, opening = chain.repeated // page_tokens, max(1, (chain.prompt_end - chain.repeated) // 4)
         return cls(
             chain.group,
             chain.prompt_end,
