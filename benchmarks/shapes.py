@@ -14,7 +14,7 @@ from kvell.models.checkpoint import Outline
 from kvell.models.families import describe
 from kvell.models.layout import read_config
 from kvell.models.settings import Settings
-from kvell.models.tensors import Tensor
+from kvell.models.views import Stored
 
 COMMON = {"max_position_embeddings": 8192, "hidden_size": 2048}
 SHAPES = {
@@ -39,7 +39,7 @@ class Listing(Outline):
         super().__init__(config)
         self.shapes: dict[str, tuple[int, ...]] = {}
 
-    def take(self, name: str, *shape: int, types: Collection[str] = ()) -> Tensor:
+    def take(self, name: str, *shape: int, types: Collection[str] = ()) -> Stored:
         self.shapes[name] = shape
         return super().take(name, *shape)
 

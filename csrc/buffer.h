@@ -7,7 +7,10 @@
 #include <list>
 #include <memory>
 #include <new>
+#include <span>
+#include <stdexcept>
 #include <utility>
+#include <vector>
 
 #include "formats.h"
 
@@ -57,22 +60,37 @@ class Region {
 };
 
 // Hands out zeroed, line-aligned pieces of large regions, so that small matrices share huge pages.
+// Or it is given what an earlier arena held, and hands out the same pieces again, which must not be written.
 class Arena {
  public:
+  explicit Arena(std::span<const std::byte> earlier = {})
+      : next_(const_cast<std::byte*>(earlier.data())), left_(earlier.size()), filled_(!earlier.empty()) {}
+
+  bool filled() const { return filled_; }
+  bool used_up() const { return !filled_ || !left_; }
+
   std::byte* take(size_t bytes) {
     bytes = round_up(bytes, 64);
     if (bytes > left_) {
+      if (filled_) throw std::invalid_argument("the packed weights are too few for the model");
       left_ = std::max(bytes, size_t{1} << 30);
       next_ = regions_.emplace_back(left_).data();
+      contents_.emplace_back(next_, 0);
     }
     left_ -= bytes;
+    if (!filled_ && bytes) contents_.back() = {contents_.back().data(), contents_.back().size() + bytes};
     return std::exchange(next_, next_ + bytes);
   }
 
+  // All that it has handed out, in order.
+  const std::vector<std::span<const std::byte>>& contents() const { return contents_; }
+
  private:
   std::list<Region> regions_;
-  std::byte* next_ = nullptr;
-  size_t left_ = 0;
+  std::vector<std::span<const std::byte>> contents_;
+  std::byte* next_;
+  size_t left_;
+  bool filled_;
 };
 
 }  // namespace kvell

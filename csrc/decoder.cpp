@@ -13,20 +13,21 @@ constexpr size_t kCopyBytes = 2 << 20;
 
 }  // namespace
 
-Decoder::Decoder(Cpu& cpu, std::optional<Format> format, const Weights& embedding, Pool layout)
-    : step_(cpu), format_(format), layout_(layout), embedding_(keep(embedding)) {
+Decoder::Decoder(Cpu& cpu, std::optional<Format> format, const Weights& embedding, Pool layout,
+                 std::span<const std::byte> packed)
+    : step_(cpu), format_(format), layout_(layout), arena_(packed), embedding_(keep(embedding)) {
   rehearse();
 }
 
-Decoder::Decoder(const Decoder& model, Pool layout)
-    : step_(model.cpu()), format_(model.format_), layout_(layout), embedding_(model.embedding_) {
+Decoder::Decoder(const Decoder& model, Pool layout, std::span<const std::byte> packed)
+    : step_(model.cpu()), format_(model.format_), layout_(layout), arena_(packed), embedding_(model.embedding_) {
   rehearse();
 }
 
 void Decoder::rehearse() {
   const size_t tables = layout_.tables;
   require(tables > 0, "a sequence needs a page table");
-  if (format_) {
+  if (format_ && !arena_.filled()) {
     rehearsal_.tokens = typical_tokens(embedding_.outputs, kPageTokens);
     rehearsal_.pages.resize(tables);
     std::iota(rehearsal_.pages.begin(), rehearsal_.pages.end(), 0);
@@ -39,13 +40,22 @@ void Decoder::rehearse() {
 }
 
 Weights Decoder::keep(const Weights& table) {
-  const size_t bytes = table.outputs * table.inputs * size_of(table.type);
+  require(table.order.empty(), "a table's columns must be in order");
+  // Levels lie as those of a matrix do, so a tied head needs no copy.
+  const size_t piece = table.levels ? panel_bytes(*table.levels, table.inputs) : kCopyBytes;
+  const size_t bytes =
+      table.levels ? round_up(table.outputs, kBlock) / kPanel * piece : table.outputs * table.row_bytes();
   std::byte* copy = arena_.take(bytes);
-  cpu().pool.run(divide_up(bytes, kCopyBytes), [&](size_t task, int) {
-    const size_t at = task * kCopyBytes;
-    std::memcpy(copy + at, static_cast<const std::byte*>(table.data) + at, std::min(kCopyBytes, bytes - at));
+  cpu().pool.run(arena_.filled() ? 0 : divide_up(bytes, piece), [&](size_t task, int) {
+    const size_t at = task * piece;
+    if (!table.levels) std::memcpy(copy + at, table.row(0) + at, std::min(piece, bytes - at));
+    for (size_t row = task * kPanel; table.levels && row < std::min(table.outputs, (task + 1) * kPanel); ++row) {
+      table.copy_levels(row, row % kPanel, copy + at);
+    }
   });
-  return {copy, table.type, table.outputs, table.inputs, nullptr, table.gain};
+  Weights kept = table;
+  kept.data = copy, kept.bias = nullptr, kept.in_panels = table.levels.has_value();
+  return kept;
 }
 
 void Decoder::append(std::unique_ptr<Block> block) {
@@ -71,6 +81,7 @@ void Decoder::share_head(Norm norm, const Decoder& model) {
 }
 
 void Decoder::finish(Norm norm, float cap) {
+  require(arena_.used_up(), "the packed weights are too many for the model");
   norm_ = std::move(norm), cap_ = cap;
   rehearsal_ = {};
   step_.profile = {};

@@ -9,10 +9,12 @@ namespace kvell {
 
 class Decoder {
  public:
-  // Of `layout`, only the sizes for one sequence count.
-  Decoder(Cpu& cpu, std::optional<Format> format, const Weights& embedding, Pool layout);
+  // Of `layout`, only the sizes for one sequence count. `packed` is empty, or stays borrowed: the contents of the
+  // arena of a decoder that was built alike. No weights need data then.
+  Decoder(Cpu& cpu, std::optional<Format> format, const Weights& embedding, Pool layout,
+          std::span<const std::byte> packed = {});
   // A drafting head, which borrows a model's embedding and output matrix.
-  Decoder(const Decoder& model, Pool layout);
+  Decoder(const Decoder& model, Pool layout, std::span<const std::byte> packed = {});
 
   // A copy that lives as long as the decoder, so that overwriting the checkpoint cannot disturb a running server.
   Weights keep(const Weights& table);
@@ -35,6 +37,7 @@ class Decoder {
                                std::span<float> hidden = {});
 
   Cpu& cpu() const { return step_.cpu; }
+  const Arena& arena() const { return arena_; }
   const Profile& profile() const { return step_.profile; }
   size_t weight_bytes() const;  // that a step of one token reads
 

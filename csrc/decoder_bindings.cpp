@@ -48,12 +48,50 @@ class Fields {
     return {vector.data(), vector.data() + vector.size()};
   }
   Weights weights() const {
-    const auto matrix = nb::cast<AnyMatrix>(fields_["weight"], false);
+    const auto [outputs, inputs] = get<std::pair<size_t, size_t>>("shape");
     const auto bias = nb::cast<std::optional<Vector<float>>>(fields_["bias"], false);
-    require(!bias || bias->size() == matrix.shape(0), "a bias does not fit its matrix");
-    return {matrix.data(),         float_type(matrix.dtype()),    matrix.shape(0),
-            matrix.shape(1),       bias ? bias->data() : nullptr, get<float>("gain"),
-            get<int>("least_bits")};
+    require(!bias || bias->size() == outputs, "a bias does not fit its matrix");
+    Weights weights{nullptr,
+                    type("dtype"),
+                    outputs,
+                    inputs,
+                    bias ? bias->data() : nullptr,
+                    get<float>("gain"),
+                    get<int>("least_bits")};
+    if (has("levels")) (*this)["levels"].give_levels(weights, fields_["order"]);
+    if (has("weight")) give_data(weights, nb::cast<AnyMatrix>(fields_["weight"], false));
+    return weights;
+  }
+  void give_levels(Weights& weights, nb::handle order) const {
+    Levels& levels = weights.levels.emplace(Levels{get<int>("bits"),
+                                                   get<int>("span"),
+                                                   get<int>("group"),
+                                                   type("unit"),
+                                                   get<bool>("steps"),
+                                                   get<bool>("offset_units"),
+                                                   get<bool>("offset_steps"),
+                                                   {}});
+    const auto table = get<std::vector<int8_t>>("table");
+    for (int code = 0; code < 16; ++code) levels.table[code] = table.size() == 16 ? table[code] : code - 8;
+    weights.gguf_type = has("gguf_type") ? get<int>("gguf_type") : kRecords;
+    checked_record_bytes(levels, weights.gguf_type);
+    require(weights.inputs % levels.span == 0 && (table.empty() || !has_offset(levels)),
+            "levels do not fit their matrix");
+    if (order.is_none()) return;
+    weights.order = view(nb::cast<Vector<int32_t>>(order, false));
+    require(weights.order.size() == weights.inputs &&
+                std::ranges::all_of(weights.order, [&](int32_t input) { return size_t(input) < weights.inputs; }),
+            "an order does not fit its matrix");
+  }
+  static void give_data(Weights& weights, const AnyMatrix& rows) {
+    require(rows.shape(0) == weights.outputs && rows.nbytes() == weights.outputs * weights.row_bytes(),
+            "a matrix does not have its stated shape");
+    weights.data = rows.data();
+  }
+  DType type(const char* name) const {
+    const auto type = get<std::string>(name);
+    require(type == "F32" || type == "F16" || type == "BF16", "unknown type of floats");
+    return type == "F32" ? DType::f32 : type == "F16" ? DType::f16 : DType::bf16;
   }
   std::vector<Weights> all_weights(const char* name) const {
     std::vector<Weights> all;
@@ -98,6 +136,7 @@ class Fields {
 std::optional<Format> format_named(const std::string& quant) {
   if (quant == "int8") return Format::int8;
   if (quant == "int4") return Format::int4;
+  if (quant == "file") return Format::levels;
   if (quant == "none") return std::nullopt;
   throw nb::value_error("unknown quantisation");
 }
@@ -184,9 +223,37 @@ void add_layer_embedding(Decoder& decoder, nb::dict given) {
 void set_head(Decoder& decoder, nb::dict given) {
   const Fields f(given);
   const Norm norm = f.norm("norm");
-  const Weights head = f["head"].weights();
+  Weights head = f["head"].weights();
+  if (f.get<bool>("tied")) head.data = decoder.embedding().data, head.in_panels = decoder.embedding().in_panels;
   const float cap = f.get<float>("cap");
   without_gil(decoder.cpu(), [&] { decoder.set_head(norm, head, cap); });
+}
+
+nb::ndarray<nb::numpy, float, nb::ndim<2>> decode(nb::dict levels, const AnyMatrix& rows, size_t inputs,
+                                                  nb::handle order) {
+  Weights weights{nullptr, DType::f32, rows.shape(0), inputs, nullptr};
+  Fields(levels).give_levels(weights, order);
+  Fields::give_data(weights, rows);
+  float* values = new float[weights.outputs * inputs]();
+  const nb::capsule owner(values, [](void* owned) noexcept { delete[] static_cast<float*>(owned); });
+  {
+    const nb::gil_scoped_release release;
+    for (size_t row = 0; row < weights.outputs; ++row) weights.decode(row, 0, inputs, values + row * inputs);
+  }
+  return {values, {weights.outputs, inputs}, owner};
+}
+
+std::span<const std::byte> bytes_of(const std::optional<Vector<uint8_t>>& packed) {
+  require(!packed || uintptr_t(packed->data()) % 64 == 0, "packed weights must be aligned to 64 bytes");
+  return packed ? std::as_bytes(view(*packed)) : std::span<const std::byte>();
+}
+
+nb::list packed(nb::pointer_and_handle<Decoder> decoder) {
+  nb::list pieces;
+  for (const std::span<const std::byte> piece : decoder.p->arena().contents()) {
+    pieces.append(nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>>(piece.data(), {piece.size()}, decoder.h));
+  }
+  return pieces;
 }
 
 nb::list step(Decoder& decoder, const std::vector<SpanArgument>& arguments, const PoolArray& pages,
@@ -250,24 +317,27 @@ void bind_decoder(nb::module_& module) {
           "stop_tokens"_a.noconvert(), "logprobs"_a, "prompt_logprobs"_a, nb::keep_alive<1, 11>(),
           nb::keep_alive<1, 13>());
 
+  module.def("decode", decode, "levels"_a, "rows"_a, "inputs"_a, "order"_a.none());
   nb::class_<Weights>(module, "Table");
 
   nb::class_<Decoder>(module, "Decoder")
       .def(
           "__init__",
-          [](Decoder* self, Cpu& cpu, const std::string& quant, nb::dict embedding, nb::dict layout) {
+          [](Decoder* self, Cpu& cpu, const std::string& quant, nb::dict embedding, nb::dict layout,
+             const std::optional<Vector<uint8_t>>& packed) {
             const Weights table = Fields(embedding).weights();
             const Pool sizes = Fields(layout).layout();
-            without_gil(cpu, [&] { new (self) Decoder(cpu, format_named(quant), table, sizes); });
+            without_gil(cpu, [&] { new (self) Decoder(cpu, format_named(quant), table, sizes, bytes_of(packed)); });
           },
-          nb::keep_alive<1, 2>())
+          "cpu"_a, "quant"_a, "embedding"_a, "layout"_a, "packed"_a.noconvert().none(), nb::keep_alive<1, 2>(),
+          nb::keep_alive<1, 6>())
       .def(
           "__init__",
-          [](Decoder* self, const Decoder& model, nb::dict layout) {
+          [](Decoder* self, const Decoder& model, nb::dict layout, const std::optional<Vector<uint8_t>>& packed) {
             const Pool sizes = Fields(layout).layout();
-            without_gil(model.cpu(), [&] { new (self) Decoder(model, sizes); });
+            without_gil(model.cpu(), [&] { new (self) Decoder(model, sizes, bytes_of(packed)); });
           },
-          nb::keep_alive<1, 2>())
+          "model"_a, "layout"_a, "packed"_a.noconvert().none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
       .def(
           "keep",
           [](Decoder& self, nb::dict given) {
@@ -291,6 +361,7 @@ void bind_decoder(nb::module_& module) {
                             const Decoder& model) { self.share_head(Fields(given).norm("norm"), model); })
       .def("step", step, "spans"_a, "pool"_a, "logits"_a.noconvert() = nb::none(), "hidden"_a.noconvert() = nb::none())
       .def("op_seconds", op_seconds)
+      .def("packed", packed)
       .def_prop_ro("weight_bytes", &Decoder::weight_bytes);
 }
 

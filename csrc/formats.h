@@ -26,7 +26,7 @@ static constexpr size_t round_up(size_t value, size_t unit) { return divide_up(v
 constexpr int kPanel = 32;
 constexpr int kBlock = 64;
 constexpr int kQuads = kBlock / 4;
-enum class Format { f32, f16, bf16, int8, int4 };
+enum class Format { f32, f16, bf16, int8, int4, levels };
 
 // Spaced for the bell curve that rotated weights follow (Lloyd-Max).
 constexpr int kLevels[16] = {2, 7, 12, 17, 23, 30, 38, 50, -2, -7, -12, -17, -23, -30, -38, -50};
@@ -44,6 +44,50 @@ struct ActivationBlock {
   int32_t start[2];       // what each integer sum starts from, to cancel the weights' offset of 128
   float scale;
 };
+
+// A panel may keep the levels of a quantised checkpoint instead; program/weights.py says what these fields mean. It is
+// then a run of spans:
+//   [32 outputs] units, the same of offset units, [groups][32] steps, the same of offset steps, and padding to 64
+//   bytes; then for each run of 32 inputs, [bits words][32 outputs][4 inputs] of codes.
+// With 8 bits, word k is quad k. With fewer, word k / 2 has the low 4 bits of quad k, an even one's in the low half of
+// each byte, and the other words have the top bits.
+struct Levels {
+  int bits, span, group;
+  DType unit;
+  bool steps, offset_units, offset_steps;
+  int8_t table[16];  // for 4 bits; the code less 8 if the checkpoint has none
+
+  bool operator==(const Levels&) const = default;
+};
+constexpr int kRun = 32, kRunQuads = kRun / 4, kLongestSpan = 256;
+
+static constexpr bool has_offset(const Levels& levels) { return levels.offset_units || levels.offset_steps; }
+static constexpr int top_word(int bits, int quad) { return 4 + quad * (bits - 4) / 8; }
+static constexpr int top_shift(int bits, int quad) { return quad * (bits - 4) % 8; }
+static constexpr uint32_t top_mask(int bits) { return ((1 << (bits - 4)) - 1) * 0x01010101; }
+
+// In bytes from the start of a span.
+struct SpanLayout {
+  size_t offset_units, steps, offset_steps, codes, bytes;
+};
+
+static constexpr SpanLayout layout_of(const Levels& levels) {
+  const size_t units = kPanel * size_of(levels.unit), steps = kPanel * (levels.span >> (levels.group == 16 ? 4 : 5));
+  const size_t first_steps = units * (1 + levels.offset_units), offset_steps = first_steps + levels.steps * steps;
+  const size_t codes = round_up(offset_steps + levels.offset_steps * steps, 64);
+  return {units, first_steps, offset_steps, codes, codes + kPanel * levels.span * levels.bits / 8};
+}
+
+// 32 activations of one token, quantised but not rotated. The arrays are for its two halves, and then for the whole.
+struct alignas(64) ActivationRun {
+  int32_t quads[kRunQuads];
+  int32_t start[3];  // as in an ActivationBlock
+  float sums[3];     // of the quantised values, times the scale
+  float scale;
+};
+
+// The room for a row of them. An odd stride spreads the rows of a tile over the sets of a cache.
+static constexpr size_t prepared_runs(size_t runs) { return runs | 1; }
 
 // A layer's part of a page is [KV head] of head pages. A head page is V [32 tokens][head_dim], then K [head_dim][32
 // tokens]. V comes first because its rows are read in runs of 32, which may reach past the last one.

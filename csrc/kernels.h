@@ -30,6 +30,8 @@ struct PanelProduct {
   Activation activation;
   float* output;
   size_t output_stride;
+  const Levels* levels;  // for that format, whose input is [rows][prepared_runs(runs)] ActivationRun
+  int runs;
 };
 
 // 32 positions of one KV head.
@@ -81,6 +83,9 @@ struct Kernels {
   void (*pack)(const float* weights, const float* scales, int blocks, Format format, int column, std::byte* panel);
 
   void (*multiply)(const PanelProduct& product);
+  // These two take the place of `quantize` and `multiply` for Format::levels.
+  void (*quantize_runs)(const float* x, int runs, ActivationRun* out);
+  void (*multiply_levels)(const PanelProduct& product);
   // These two work in place, on rows padded to whole blocks. The second is cap * tanh(x / cap).
   void (*activate)(const Activation& activation, float* gate, const float* up, size_t count);
   void (*soft_cap)(float* x, size_t count, float cap);

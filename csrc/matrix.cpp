@@ -1,6 +1,7 @@
 #include "matrix.h"
 
 #include <algorithm>
+#include <cstring>
 #include <stdexcept>
 
 #include "balance.h"
@@ -11,16 +12,30 @@ namespace {
 constexpr size_t kRowsPerPrepareTask = 4, kRowsPerHeadTask = 64;
 constexpr size_t kActivationBytesInCache = 256 << 10;  // what stays in L2 while the panels stream past
 
-Format format_for(std::span<const Weights> parts, std::optional<Format> wanted) {
-  if (wanted && parts[0].least_bits <= 8) return parts[0].least_bits > 4 ? Format::int8 : *wanted;
+// A panel has one kind of levels, and all panels see the inputs in one order. backends/footprint.py has this rule too.
+bool can_keep_levels(std::span<const Weights> parts, size_t per_matrix, bool gated) {
+  for (size_t i = 0, first = 0; i < parts.size(); first += parts[i++].outputs) {
+    if (!parts[i].levels || !std::ranges::equal(parts[i].order, parts[0].order)) return false;
+    if (i >= per_matrix && parts[i].levels != parts[i - per_matrix].levels) return false;
+    if (i && i < per_matrix && parts[i].levels != parts[i - 1].levels && (gated || first % kPanel)) return false;
+  }
+  return true;
+}
+
+Format format_for(std::span<const Weights> parts, size_t stack, bool gated, std::optional<Format> wanted) {
+  if (wanted && parts[0].least_bits <= 8) {
+    if (wanted == Format::levels) return can_keep_levels(parts, parts.size() / stack, gated) ? *wanted : Format::int8;
+    return parts[0].least_bits > 4 ? Format::int8 : *wanted;
+  }
   const DType type = parts[0].type;
   const bool uniform = std::ranges::all_of(parts, [&](const Weights& part) { return part.type == type; });
   return !uniform || type == DType::f32 ? Format::f32 : type == DType::f16 ? Format::f16 : Format::bf16;
 }
 
 template <class T>
-void scatter(const T* row, size_t count, int column, std::byte* panel) {
-  for (size_t i = 0; i < count; ++i) reinterpret_cast<T*>(panel)[i * kPanel + column] = row[i];
+void scatter(const T* row, size_t count, int column, std::byte* panel, size_t stride = 1) {
+  for (size_t i = 0; i < count; ++i)
+    std::memcpy(panel + (i * kPanel + column) * sizeof(T), row + i * stride, sizeof(T));
 }
 
 }  // namespace
@@ -31,7 +46,7 @@ Norm::Norm(std::span<const float> weight, float eps) : gain(weight.begin(), weig
 
 Matrix::Matrix(Cpu& cpu, Arena& arena, std::span<const Weights> parts, std::optional<Format> format, Epilogue epilogue,
                std::optional<Norm> norm, Rows sample, size_t stack, Activation activation)
-    : format_(format_for(parts, format)),
+    : format_(format_for(parts, stack, epilogue == Epilogue::gate, format)),
       epilogue_(epilogue),
       activation_(activation),
       inputs_(parts[0].inputs),
@@ -54,31 +69,69 @@ Matrix::Matrix(Cpu& cpu, Arena& arena, std::span<const Weights> parts, std::opti
   for (float& gain : gain_) gain *= parts[0].gain;
   // Padded to whole blocks, so that the output is a valid input of the next matrix.
   panels_ = round_up(outputs_, kBlock) / panel_outputs();
-  data_ = arena.take(stack * bytes());
-  if (std::ranges::any_of(parts, [](const Weights& part) { return part.bias; })) bias_.resize(stack * panels_ * kPanel);
+  lay_out(parts.first(per_matrix));
+  const bool borrowed = format_ == Format::levels && parts.size() == 1 && parts[0].in_panels;  // a tied head
+  data_ = borrowed ? static_cast<std::byte*>(const_cast<void*>(parts[0].data)) : arena.take(stack * bytes_);
+  if (format_ == Format::levels) order_.assign(parts[0].order.begin(), parts[0].order.end());
+  if (std::ranges::any_of(parts, [](const Weights& part) { return part.bias; })) {
+    bias_.resize(stack * panels_ * kPanel);
+    for (size_t at = 0; at < bias_.size(); ++at) {
+      const auto [part, row] = source_of(parts, per_matrix, at / kPanel, at % kPanel);
+      if (part && part->bias) bias_[at] = part->bias[row];
+    }
+  }
+  gain_without_norm_.assign(depth, parts[0].gain);
+  const float* scales = is_quantized(format_) ? balance(cpu.kernels, arena, sample) : nullptr;
+  if (!arena.filled() && !borrowed) fill(cpu, parts, stack, scales);
+}
 
-  const std::vector<float> scales =
-      sample.count && is_quantized(format_) ? balance(cpu.kernels, sample) : std::vector(depth, 1.0f);
-  for (const float scale : scales) gain_without_norm_.push_back(parts[0].gain / scale);
+void Matrix::lay_out(std::span<const Weights> parts) {
+  if (format_ != Format::levels) stretches_ = {{0, 0, blocks_ * block_bytes(format_), {}}};
+  for (size_t i = 0, first = 0; format_ == Format::levels && i < parts.size(); first += parts[i++].outputs) {
+    if (i && parts[i].levels == parts[i - 1].levels) continue;
+    const Stretch last = i ? stretches_.back() : Stretch{};
+    stretches_.push_back({first / kPanel, last.offset + (first / kPanel - last.first_panel) * last.panel_bytes,
+                          panel_bytes(*parts[i].levels, inputs_), parts[i].levels});
+  }
+  const Stretch& last = stretches_.back();
+  bytes_ = last.offset + (panels_ - last.first_panel) * last.panel_bytes;
+}
+
+std::pair<std::byte*, const Levels*> Matrix::locate(size_t panel) const {
+  const size_t within = panel % panels_;
+  const Stretch* stretch = &stretches_.back();
+  while (stretch->first_panel > within) --stretch;
+  return {data_ + panel / panels_ * bytes_ + stretch->offset + (within - stretch->first_panel) * stretch->panel_bytes,
+          stretch->levels ? &*stretch->levels : nullptr};
+}
+
+std::pair<const Weights*, size_t> Matrix::source_of(std::span<const Weights> parts, size_t per_matrix, size_t panel,
+                                                    size_t column) const {
+  size_t row = panel % panels_ * panel_outputs() + column % panel_outputs();
+  if (row >= outputs_) return {};
+  const Weights* part = &parts[panel / panels_ * per_matrix + column / panel_outputs()];
+  while (row >= part->outputs) row -= part++->outputs;
+  return {part, row};
+}
+
+void Matrix::fill(Cpu& cpu, std::span<const Weights> parts, size_t stack, const float* scales) {
+  const size_t depth = blocks_ * kBlock;
   std::vector<float> scratch(cpu.pool.size() * depth);
   cpu.pool.run(stack * panels_, [&](size_t panel, int thread) {
-    std::byte* target = data_ + panel * panel_bytes();
+    std::byte* target = locate(panel).first;
     float* floats = &scratch[thread * depth];
     for (int column = 0; column < kPanel; ++column) {
-      size_t row = panel % panels_ * panel_outputs() + column % panel_outputs();
-      if (row >= outputs_) continue;  // its scales or weights stay zero
-      const Weights* part = &parts[panel / panels_ * per_matrix + column / panel_outputs()];
-      while (row >= part->outputs) row -= part++->outputs;
-      if (part->bias) bias_[panel * kPanel + column] = part->bias[row];
-      if (format_ == Format::f16 || format_ == Format::bf16) {
-        scatter(static_cast<const uint16_t*>(part->row(row)), inputs_, column, target);
-        continue;
-      }
-      cpu.kernels.widen(part->row(row), part->type, inputs_, floats);
-      if (format_ == Format::f32) {
-        scatter(floats, inputs_, column, target);
+      const auto [part, row] = source_of(parts, parts.size() / stack, panel, column);
+      if (!part) continue;  // its scales or weights stay zero
+      if (format_ == Format::levels) {
+        part->copy_levels(row, column, target);
+      } else if (!part->levels && (format_ == Format::f16 || format_ == Format::bf16)) {
+        scatter(reinterpret_cast<const uint16_t*>(part->row(row)), inputs_, column, target);
       } else {
-        cpu.kernels.pack(floats, scales.data(), blocks_, format_, column, target);
+        part->widen(cpu.kernels, row, 0, inputs_, floats);
+        if (format_ == Format::f32) scatter(floats, inputs_, column, target);
+        if (format_ == Format::bf16) scatter(reinterpret_cast<const uint16_t*>(floats) + 1, inputs_, column, target, 2);
+        if (is_quantized(format_)) cpu.kernels.pack(floats, scales, blocks_, format_, column, target);
       }
     }
   });
@@ -96,12 +149,17 @@ void Matrix::normalize(const Kernels& kernels, const float* row, float* out) con
   kernels.scale_row(row, gain_.data(), inputs_, norm_eps_ ? kernels.inverse_rms(row, inputs_, *norm_eps_) : 1, out);
 }
 
-std::vector<float> Matrix::balance(const Kernels& kernels, Rows sample) {
-  std::vector<float> storage(sample.count * gain_.size());
-  const Rows normed{storage.data(), sample.count, gain_.size()};
-  for (size_t row = 0; row < sample.count; ++row) normalize(kernels, sample[row], normed[row]);
-  std::vector<float> scales = balancing_scales(normed, inputs_);
-  for (size_t i = 0; i < gain_.size(); ++i) gain_[i] /= scales[i];
+// The scales are kept beside the panels, so that packed weights need no sample.
+const float* Matrix::balance(const Kernels& kernels, Arena& arena, Rows sample) {
+  float* scales = reinterpret_cast<float*>(arena.take(gain_.size() * sizeof(float)));
+  if (!arena.filled()) std::fill_n(scales, gain_.size(), 1.0f);
+  if (!arena.filled() && sample.count) {
+    std::vector<float> storage(sample.count * gain_.size());
+    const Rows normed{storage.data(), sample.count, gain_.size()};
+    for (size_t row = 0; row < sample.count; ++row) normalize(kernels, sample[row], normed[row]);
+    std::ranges::copy(balancing_scales(normed, inputs_), scales);
+  }
+  for (size_t i = 0; i < gain_.size(); ++i) gain_[i] /= scales[i], gain_without_norm_[i] /= scales[i];
   return scales;
 }
 
@@ -167,19 +225,30 @@ void Matrix::multiply_by_head(Cpu& cpu, size_t heads, Rows input, size_t input_s
 }
 
 size_t Matrix::prepared_bytes() const {
+  if (format_ == Format::levels) return prepared_runs(inputs_ / kRun) * sizeof(ActivationRun);
   return blocks_ * (is_quantized(format_) ? sizeof(ActivationBlock) : kBlock * sizeof(float));
 }
 
 // `normed` is scratch for one row.
 void Matrix::prepare(const Kernels& kernels, const float* row, float* normed, std::byte* target) const {
-  normalize(kernels, row, is_quantized(format_) ? normed : reinterpret_cast<float*>(target));
-  if (is_quantized(format_)) kernels.quantize(normed, blocks_, reinterpret_cast<ActivationBlock*>(target));
+  if (!is_quantized(format_) && format_ != Format::levels)
+    return normalize(kernels, row, reinterpret_cast<float*>(target));
+  normalize(kernels, row, normed);
+  if (is_quantized(format_)) return kernels.quantize(normed, blocks_, reinterpret_cast<ActivationBlock*>(target));
+  auto* runs = reinterpret_cast<ActivationRun*>(target);
+  if (order_.empty()) return kernels.quantize_runs(normed, inputs_ / kRun, runs);
+  for (size_t first = 0; first < inputs_; first += kRun) {
+    float gathered[kRun];
+    for (int i = 0; i < kRun; ++i) gathered[i] = normed[order_[first + i]];
+    kernels.quantize_runs(gathered, 1, runs++);
+  }
 }
 
 void Matrix::multiply_panel(const Kernels& kernels, size_t panel, const std::byte* prepared, Rows output) const {
-  kernels.multiply({
+  const auto [data, levels] = locate(panel);
+  (levels ? kernels.multiply_levels : kernels.multiply)({
       .format = format_,
-      .panel = data_ + panel * panel_bytes(),
+      .panel = data,
       .blocks = int(blocks_),
       .input = prepared,
       .rows = int(output.count),
@@ -188,6 +257,8 @@ void Matrix::multiply_panel(const Kernels& kernels, size_t panel, const std::byt
       .activation = activation_,
       .output = output.data + panel % panels_ * panel_outputs(),
       .output_stride = output.stride,
+      .levels = levels,
+      .runs = int(inputs_ / kRun),
   });
 }
 

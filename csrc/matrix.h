@@ -8,6 +8,7 @@
 
 #include "buffer.h"
 #include "cpu.h"
+#include "weights.h"
 
 namespace kvell {
 
@@ -30,18 +31,6 @@ inline Rows padded_rows(Scratch<float>& memory, size_t count, size_t width) {
   return rows;
 }
 
-// A checkpoint's matrix [outputs][inputs], borrowed while it is packed.
-struct Weights {
-  const void* data;
-  DType type;
-  size_t outputs, inputs;
-  const float* bias;   // [outputs], or null
-  float gain = 1;      // multiplies the inputs. Parts of one Matrix must agree on it
-  int least_bits = 4;  // that quantising may leave it. Above 8, it keeps its precision
-
-  const void* row(size_t output) const { return static_cast<const std::byte*>(data) + output * inputs * size_of(type); }
-};
-
 struct Norm {
   Norm(std::span<const float> weight, float eps);
 
@@ -59,6 +48,7 @@ class Matrix {
  public:
   // The outputs of `parts` follow one another. With Epilogue::gate, the two parts are gate and up instead.
   // Without a format, the weights keep their precision. With one, `sample` may hold typical inputs (balance.h).
+  // Format::levels keeps those of the parts if it can, and is int8 otherwise.
   // With `stack` above 1, the parts make that many matrices of one shape, which share the norm.
   Matrix(Cpu& cpu, Arena& arena, std::span<const Weights> parts, std::optional<Format> format, Epilogue epilogue,
          std::optional<Norm> norm, Rows sample = {}, size_t stack = 1, Activation activation = {});
@@ -75,16 +65,27 @@ class Matrix {
 
   size_t inputs() const { return inputs_; }
   size_t outputs() const { return outputs_; }
-  size_t bytes() const { return panels_ * panel_bytes(); }  // of one matrix
+  size_t bytes() const { return bytes_; }  // of one matrix
 
  private:
-  size_t panel_bytes() const { return blocks_ * block_bytes(format_); }
+  // Panels that lie alike. Only parts with different levels make more than one.
+  struct Stretch {
+    size_t first_panel, offset, panel_bytes;
+    std::optional<Levels> levels;
+  };
+
+  void lay_out(std::span<const Weights> parts);
+  // The part and its row that a column of a panel holds; none for padding.
+  std::pair<const Weights*, size_t> source_of(std::span<const Weights> parts, size_t per_matrix, size_t panel,
+                                              size_t column) const;
+  void fill(Cpu& cpu, std::span<const Weights> parts, size_t stack, const float* scales);
+  std::pair<std::byte*, const Levels*> locate(size_t panel) const;  // panels count through the stack
   size_t panel_outputs() const { return epilogue_ == Epilogue::gate ? kPanel / 2 : kPanel; }
   size_t prepared_bytes() const;  // of one row
   void prepare(const Kernels& kernels, const float* row, float* normed, std::byte* target) const;
   void multiply_panel(const Kernels& kernels, size_t panel, const std::byte* prepared, Rows output) const;
   void normalize(const Kernels& kernels, const float* row, float* out) const;
-  std::vector<float> balance(const Kernels& kernels, Rows sample);
+  const float* balance(const Kernels& kernels, Arena& arena, Rows sample);
 
   Format format_;
   Epilogue epilogue_;
@@ -92,7 +93,9 @@ class Matrix {
   std::optional<float> norm_eps_;
   std::vector<float> gain_;  // multiplies each input: the norm's weight, over the balancing scale
   std::vector<float> gain_without_norm_;
-  size_t inputs_, outputs_, blocks_, panels_;
+  size_t inputs_, outputs_, blocks_, panels_, bytes_ = 0;
+  std::vector<Stretch> stretches_;
+  std::vector<int32_t> order_;  // as in Weights
   std::byte* data_;
   std::vector<float> bias_;  // [stack][panels][32], or empty
 };

@@ -44,8 +44,7 @@ Rows Step::close_sum() {
 Rows Step::look_up(const Weights& table, size_t first_column, size_t width, Scratch<float>& memory) const {
   const Rows rows = rows_in(memory, tokens.size(), width);
   for (size_t row = 0; row < rows.count; ++row) {
-    const auto* stored = static_cast<const std::byte*>(table.row(tokens[row].span->tokens[tokens[row].position]));
-    cpu.kernels.widen(stored + first_column * size_of(table.type), table.type, width, rows[row]);
+    table.widen(cpu.kernels, tokens[row].span->tokens[tokens[row].position], first_column, width, rows[row]);
     for (size_t i = 0; table.gain != 1 && i < width; ++i) rows[row][i] *= table.gain;
     std::fill(rows[row] + width, rows[row + 1], 0.0f);
   }

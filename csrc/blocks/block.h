@@ -13,8 +13,8 @@ inline void require(bool condition, const char* message) {
 
 // What a block is built with. Its weights are borrowed only meanwhile.
 struct Packer {
-  // One page of tokens, or none if nothing is quantised. A block runs them as it is built, which shows each matrix
-  // its inputs (balance.h).
+  // One page of tokens, or none if nothing is to be quantised. A block runs them as it is built, which shows each
+  // matrix its inputs (balance.h).
   Step& rehearsal;
   Arena& arena;
   std::optional<Format> format;

@@ -12,6 +12,9 @@ KVELL_INLINE F max(F a, F b) { return a > b ? a : b; }
 KVELL_INLINE F min(F a, F b) { return a < b ? a : b; }
 KVELL_INLINE F widen(const Half* source) { return F(vcvt_f32_f16(read<float16x4_t>(source))); }
 KVELL_INLINE F widen(const BFloat* source) { return F(vshll_n_u16(read<uint16x4_t>(source), 16)); }
+KVELL_INLINE F widen(const int8_t* source) {
+  return F(vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(source)))))));
+}
 KVELL_INLINE Shorts to_halves(F x) { return Shorts(vcvt_f16_f32(float32x4_t(x))); }
 
 KVELL_INLINE I as_operand(I weights) { return I(U(weights) ^ 0x80808080); }

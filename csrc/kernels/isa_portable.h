@@ -19,6 +19,9 @@ KVELL_INLINE F fma(F a, F b, F c) { return a * b + c; }
 KVELL_INLINE F max(F a, F b) { return a > b ? a : b; }
 KVELL_INLINE F min(F a, F b) { return a < b ? a : b; }
 KVELL_INLINE F widen(const BFloat* source) { return F(__builtin_convertvector(read<Shorts>(source), U) << 16); }
+KVELL_INLINE F widen(const int8_t* source) {
+  return __builtin_convertvector(I{source[0], source[1], source[2], source[3]}, F);
+}
 
 KVELL_INLINE F widen(const Half* source) {
   const I bits = __builtin_convertvector(read<Shorts>(source), I), size = bits & 0x7fff;

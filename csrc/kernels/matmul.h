@@ -155,6 +155,8 @@ void multiply_with(const PanelProduct& product) {
       return multiply_integers<Format::int8, Ahead>(product);
     case Format::int4:
       return multiply_integers<Format::int4, Ahead>(product);
+    case Format::levels:  // has its own entry in the table
+      return;
   }
 }
 

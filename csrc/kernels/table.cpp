@@ -1,6 +1,7 @@
 // Compiled once per instruction set. Everything but the table has internal linkage, and the kernels call no shared
 // inline code, so the linker cannot hand one CPU's instructions to another.
 #include "attention.h"
+#include "levels.h"
 #include "matmul.h"
 #include "pack.h"
 #include "peak.h"
@@ -21,6 +22,8 @@ const Kernels KVELL_TABLE = {
     .quantize = quantize,
     .pack = pack,
     .multiply = multiply,
+    .quantize_runs = quantize_runs,
+    .multiply_levels = multiply_levels,
     .activate = activate_row,
     .soft_cap = soft_cap,
     .norm_head = norm_head,

@@ -67,7 +67,7 @@ def test_mxfp4_experts_are_the_bfloat16_weights_that_transformers_decodes(tmp_pa
         experts, inputs, outputs = stored.pop(name).shape
         blocks = stored[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
         scales = stored[f"{name}_scales"] = torch.randint(100, 130, blocks.shape[:-1], dtype=torch.uint8)
-        decoded[name] = convert_moe_packed_tensors(blocks, scales).contiguous()
+        decoded[name] = convert_moe_packed_tensors(blocks, scales).contiguous() + 0  # an integer level has no -0
     save_file(decoded, plain / "model.safetensors")
     save_file(stored, packed / "model.safetensors")
     edit_json(packed / "config.json", quantization_config={"quant_method": "mxfp4"})

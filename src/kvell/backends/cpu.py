@@ -4,18 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from copy import copy
+from functools import cache, partial
+from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_128
 
 from kvell import _native
 from kvell.backends.base import Limits, Pages, Progress, unwatched
 from kvell.backends.packer import Packer
+from kvell.backends.weight_cache import WeightCache
 from kvell.errors import OptionError
 from kvell.machine import available_memory, usable_cores
 from kvell.program.blocks import Floats, Program
 from kvell.program.cost import Cost
+from kvell.program.identity import Provenance
 from kvell.program.layout import PageLayout
 from kvell.program.step import Prediction, Sampling, Work
 
@@ -28,6 +33,7 @@ class CpuBackend:
         threads: int | None = None,
         instruction_set: str = "auto",
         progress: Progress = unwatched,
+        cache: WeightCache | None = None,
     ) -> None:
         runnable = _native.instruction_sets()
         if instruction_set not in ("auto", *runnable):
@@ -35,7 +41,7 @@ class CpuBackend:
                 f"On this CPU, --isa must be one of auto, {', '.join(runnable)}, not {instruction_set!r}."
             )
         self.cpu = _native.Cpu(runnable[0] if instruction_set == "auto" else instruction_set, threads or usable_cores())
-        self._quant = quant
+        self._quant, self._cache = quant, cache
         self._load(program, progress)
 
     def open_head(self, program: Program) -> CpuBackend:
@@ -46,12 +52,27 @@ class CpuBackend:
     def _load(self, program: Program, progress: Progress, model: _native.Decoder | None = None) -> None:
         self.layout = PageLayout.of(program)
         self.vocab_size, self.width = program.vocab_size, len(program.norm.weight)
-        packer = Packer(program, self.layout, self.cpu, self._quant, model)
-        self._decoder = packer.pack(progress)
-        self.fingerprint = packer.fingerprint.hexdigest()
+        self._decoder, self.fingerprint = self._map_or_pack(program, progress, model)
         self.cost = Cost.of(program, self._decoder.weight_bytes)
         self.facts = {"isa": self.cpu.instruction_set, "threads": self.cpu.threads, "dtype": "float32"}
         self._samplings: WeakKeyDictionary[Sampling, _native.Sampling] = WeakKeyDictionary()
+
+    def _map_or_pack(
+        self, program: Program, progress: Progress, model: _native.Decoder | None
+    ) -> tuple[_native.Decoder, str]:
+        cache, packer = self._cache, partial(Packer, program, self.layout, self.cpu, self._quant, model)
+        if cache is None:
+            return packer().pack(progress)
+        provenance = Provenance(program, self._quant, self.cpu.fused, bool(model), _build())
+        if not (packed := cache.load(key := provenance.key(), self.cpu.threads)):
+            fresh = decoder, fingerprint = packer().pack(progress)
+            unchanged = provenance.key() == key
+            if not (unchanged and cache.save(key, decoder.packed(), fingerprint)):
+                return fresh
+            del fresh, decoder  # the file's memory can be shared with other servers, so it takes the place of this
+            if not (packed := cache.load(key, self.cpu.threads)):
+                return packer().pack(progress)
+        return packer(packed).pack(unwatched)
 
     def free_memory(self, step_tokens: int) -> int:
         return available_memory()
@@ -93,3 +114,13 @@ class CpuBackend:
             settings = vars(sampling) | {"logit_bias": sampling.logit_bias.view(np.uint64)}  # 8 bytes for each record
             native = self._samplings[sampling] = _native.Sampling(**settings)
         return native
+
+
+@cache
+def _build() -> str:
+    """A digest of the code between a checkpoint and its packed bytes, so that no build maps another's."""
+    package, digest = Path(__file__).parents[1], xxh3_128()
+    sources = [path for folder in ("models", "program", "backends") for path in (package / folder).rglob("*.py")]
+    for path in (Path(_native.__file__), *sorted(sources)):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -2,12 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
-from kvell.program.blocks import Attention, Block, LayerEmbedding, Linear, Program, Recurrence, ShortConvolution, Weight
+from kvell.backends.rounded import with_one_embedding
+from kvell.program.blocks import (
+    Attention,
+    Block,
+    GatedMlp,
+    LayerEmbedding,
+    Linear,
+    Program,
+    Recurrence,
+    ShortConvolution,
+)
+from kvell.program.weights import FLOAT_TYPES, Levels, Weight
 
-QUANT_BITS = {"int8": 8, "int4": 4, "none": 16}
+QUANT_BITS = {"int8": 8, "int4": 4, "none": 16, "file": 8}  # the last is for the matrices that have no levels
 _BLOCK, _SCALE_BYTES = 64, 2  # so many inputs share a scale, and both sides of a matrix are padded to as many
+_PANEL = 32  # outputs
+
+
+def usual_quant(program: Program) -> str:
+    """Levels of 8 bits are left for int8, which is as small and faster, and adds an error as slight as their own."""
+    weights = [linear.weight for leaf in program.leaves for linear, _ in leaf.matrices()]
+    few_bits = sum(math.prod(weight.shape) for weight in weights if weight.levels and weight.levels.bits < 8)
+    return "file" if 10 * few_bits > sum(math.prod(weight.shape) for weight in weights) else "int8"
 
 
 def tables(program: Program) -> list[Weight]:
@@ -17,31 +38,62 @@ def tables(program: Program) -> list[Weight]:
 
 
 def packed_matrices(program: Program, quant: str) -> Iterator[tuple[int, float]]:
-    """The bytes of each, and the share of tokens that read it. A tied head is a second copy of the embedding."""
-    yield _packed_bytes(program.head, program.vocab_size, quant), 1.0
+    """The bytes of each, and the share of tokens that read it. The head comes first."""
+    yield _packed_bytes([with_one_embedding(program, quant).head], quant), 1.0
     for leaf in program.leaves:
-        for linear, outputs, share in _fused(leaf):
-            yield _packed_bytes(linear, outputs, quant), share
+        for parts, share in _fused(leaf):
+            gated = isinstance(leaf, GatedMlp) and len(parts) > 1
+            yield _packed_bytes(parts, quant, gated), share
 
 
 def resident_bytes(program: Program, quant: str) -> int:
     """Without norms and biases, which are far below a hundredth."""
-    kept = sum(table.shape[0] * table.shape[1] * table.itemsize for table in tables(program))
-    return kept + sum(size for size, _ in packed_matrices(program, quant))
+    program = with_one_embedding(program, quant)
+    # A tied head is a second copy of the embedding, unless both are its levels.
+    shared = quant == "file" and program.embedding.levels is not None and program.head.weight is program.embedding
+    kept = sum(table.shape[0] * _row_bytes(table) for table in tables(program)[shared:])
+    return round(kept) + sum(size for size, _ in packed_matrices(program, quant))
 
 
-def _fused(block: Block) -> Iterator[tuple[Linear, int, float]]:
-    groups: list[Sequence[Linear]]
+def _fused(block: Block) -> Iterator[tuple[Sequence[Linear], float]]:
+    groups: list[Sequence[Linear | None]]
     if isinstance(block, Attention):
-        groups = [[part for part in (block.query, block.key, block.value, block.gate) if part], [block.output]]
+        groups = [[block.query, block.key, block.value, block.gate], [block.output]]
+    elif isinstance(block, GatedMlp):
+        groups = [[block.gate, block.up], [block.down], [block.share]]
     elif isinstance(block, Recurrence | ShortConvolution):
         groups = [[*block.inputs, block.gate], [block.output], block.rates if isinstance(block, Recurrence) else ()]
     else:
-        return ((linear, linear.weight.shape[0], share) for linear, share in block.matrices())
-    return ((group[0], sum(part.weight.shape[0] for part in group), 1.0) for group in groups if group)
+        return (([linear], share) for linear, share in block.matrices())
+    return (([*filter(None, group)], 1.0) for group in groups if any(group))
 
 
-def _packed_bytes(linear: Linear, outputs: int, quant: str) -> int:
-    bits = max(QUANT_BITS[quant], linear.least_bits)
-    block_bytes = _BLOCK * bits // 8 + _SCALE_BYTES if bits <= 8 else _BLOCK * linear.weight.itemsize
-    return -(-outputs // _BLOCK) * _BLOCK * -(-linear.weight.shape[1] // _BLOCK) * block_bytes
+def _packed_bytes(parts: Sequence[Linear], quant: str, gated: bool = False) -> int:
+    weights, bits = [part.weight for part in parts], max(QUANT_BITS[quant], parts[0].least_bits)
+    heights = [_padded(weight.shape[0]) if gated else weight.shape[0] for weight in weights]
+    heights[-1] += _padded(sum(heights)) - sum(heights)
+    if quant == "file" and bits <= 8 and _can_keep_levels(weights, gated):
+        return round(sum(height * _row_bytes(weight) for height, weight in zip(heights, weights, strict=True)))
+    block_bytes = _BLOCK * bits // 8 + _SCALE_BYTES if bits <= 8 else _BLOCK * FLOAT_TYPES[weights[0].dtype].itemsize
+    return sum(heights) * _padded(weights[0].shape[1]) // _BLOCK * block_bytes
+
+
+def _can_keep_levels(weights: Sequence[Weight], gated: bool) -> bool:
+    """As csrc/matrix.cpp decides it, but for the order of columns, which headers do not tell."""
+    ends = accumulate(weight.shape[0] for weight in weights)
+    changes = [end for end, one, after in zip(ends, weights, weights[1:], strict=False) if one.levels != after.levels]
+    return all(weight.levels for weight in weights) and not any(gated or end % _PANEL for end in changes)
+
+
+def _row_bytes(weight: Weight) -> float:
+    return weight.shape[1] * (_level_bytes(weight.levels) if weight.levels else FLOAT_TYPES[weight.dtype].itemsize)
+
+
+def _level_bytes(levels: Levels) -> float:
+    units = (1 + levels.offset_units) * FLOAT_TYPES[levels.unit].itemsize
+    steps = (levels.steps + levels.offset_steps) * levels.span // levels.group
+    return levels.bits / 8 + (units + steps + steps % 2) / levels.span
+
+
+def _padded(count: int) -> int:
+    return -(-count // _BLOCK) * _BLOCK

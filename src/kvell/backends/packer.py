@@ -8,6 +8,8 @@ from typing import Any
 
 from kvell import _native
 from kvell.backends.base import Progress
+from kvell.backends.rounded import with_one_embedding
+from kvell.backends.weight_cache import Packed
 from kvell.program.blocks import (
     Attention,
     Block,
@@ -23,10 +25,10 @@ from kvell.program.blocks import (
     Recurrence,
     Scale,
     ShortConvolution,
-    Weight,
 )
 from kvell.program.identity import Fingerprint
 from kvell.program.layout import PageLayout
+from kvell.program.weights import Weight
 
 Fields = dict[str, Any]
 
@@ -35,24 +37,34 @@ class Packer:
     """Stored keys depend on the order in which it feeds the fingerprint."""
 
     def __init__(
-        self, program: Program, layout: PageLayout, cpu: _native.Cpu, quant: str, model: _native.Decoder | None = None
+        self,
+        program: Program,
+        layout: PageLayout,
+        cpu: _native.Cpu,
+        quant: str,
+        model: _native.Decoder | None = None,
+        earlier: Packed | None = None,
     ) -> None:
-        """With a `model`, the program is its drafting head."""
-        self._program, self._model = program, model
+        """With a `model`, the program is its drafting head. With what an `earlier` one packed, no matrix is read."""
+        program = with_one_embedding(program, quant)
+        self._program, self._model, self._earlier = program, model, earlier
         self._slots, self._cells = iter(layout.slots_read(program)), iter(layout.cells)
         self._tables: dict[Weight, _native.Table] = {}
-        self.fingerprint, first = Fingerprint(cpu.threads), program.attending[0]
-        self.fingerprint.add("cpu", _native.NUMERICS_VERSION, cpu.fused, quant)
+        self._fingerprint, first = Fingerprint(cpu.threads), program.attending[0]
+        self._fingerprint.add("cpu", _native.NUMERICS_VERSION, cpu.fused, quant)
         shape = first.heads, first.kv_heads, first.head_dim, float(first.scale)
-        self.fingerprint.add(*shape, float(first.rope.gain), first.rope.interleaved)
-        self.fingerprint.add_array(first.rope.frequencies)
-        self.fingerprint.add_options(program, layout)
+        self._fingerprint.add(*shape, float(first.rope.gain), first.rope.interleaved)
+        self._fingerprint.add_array(first.rope.frequencies)
+        self._fingerprint.add_options(program, layout)
         sizes, embedding = vars(layout) | layout.state._asdict(), Linear(program.embedding, gain=program.embedding_gain)
-        self._decoder = (
-            _native.Decoder(model, sizes) if model else _native.Decoder(cpu, quant, self._linear(embedding), sizes)
-        )
+        packed = earlier and earlier.data
+        if model:
+            self._decoder = _native.Decoder(model, sizes, packed)
+        else:
+            self._decoder = _native.Decoder(cpu, quant, self._linear(embedding), sizes, packed)
 
-    def pack(self, progress: Progress) -> _native.Decoder:
+    def pack(self, progress: Progress) -> tuple[_native.Decoder, str]:
+        """And the fingerprint."""
         program, total = self._program, len(self._program.blocks) + 1
         for done, block in enumerate(program.blocks):
             progress(done, total)
@@ -60,10 +72,11 @@ class Packer:
         if self._model:
             self._decoder.share_head({"norm": vars(program.norm)}, self._model)
         else:  # the head comes after the last KV, so it is no part of the fingerprint
-            head = _fields(program.head, weight=program.head.weight.read())
-            self._decoder.set_head({"norm": vars(program.norm), "head": head, "cap": program.logit_cap})
+            tied = program.head.weight is program.embedding
+            head = _matrix(program.head, read=not (tied or self._earlier))
+            self._decoder.set_head({"norm": vars(program.norm), "head": head, "tied": tied, "cap": program.logit_cap})
         progress(total, total)
-        return self._decoder
+        return self._decoder, self._earlier.fingerprint if self._earlier else self._fingerprint.hexdigest()
 
     def _add_whole(self, block: Block) -> None:
         after: Norm | None = getattr(block, "after", None)
@@ -82,7 +95,7 @@ class Packer:
     def _attention(self, block: Attention) -> None:
         self._note(None, block.norm)
         if block.window:
-            self.fingerprint.add("window", block.window)
+            self._fingerprint.add("window", block.window)
         inputs = self._linears(block.query, block.key, block.value, block.gate)
         fields = _fields(block, inputs=inputs, output=self._linear(block.output), **next(self._slots)._asdict())
         self._note("query", block.query_norm)
@@ -116,7 +129,7 @@ class Packer:
     @_add.register
     def _experts(self, block: Experts) -> None:
         self._note(None, block.norm)
-        self.fingerprint.add("experts", block.chosen, block.renormalize)
+        self._fingerprint.add("experts", block.chosen, block.renormalize)
         gate_up, around = self._linears(*block.gate_up), self._linears(block.narrow, block.widen)
         self._decoder.add_experts(
             _fields(block, gate_up=gate_up, around=around, **self._read(block, "router", "downs"))
@@ -158,19 +171,30 @@ class Packer:
         return {name: read(getattr(block, name)) for name in names}
 
     def _linear(self, linear: Linear) -> Fields:
-        self.fingerprint.add_array(matrix := linear.weight.read())
+        fields = _matrix(linear, read=not self._earlier)
+        if fields["levels"]:
+            self._fingerprint.add(ascii({name: value for name, value in fields["levels"].items() if value}))
+        for array in (fields["order"], fields["weight"]):
+            if array is not None:
+                self._fingerprint.add_array(array)
         if linear.gain != 1:
-            self.fingerprint.add("gain", float(linear.gain))
+            self._fingerprint.add("gain", float(linear.gain))
         if linear.bias is not None:
-            self.fingerprint.add_array(linear.bias)
-        return _fields(linear, weight=matrix)
+            self._fingerprint.add_array(linear.bias)
+        return fields
 
     def _note(self, name: str | None, norm: Norm | None) -> None:
         if norm:
             if name:
-                self.fingerprint.add(name)
-            self.fingerprint.add(float(norm.eps))
-            self.fingerprint.add_array(norm.weight)
+                self._fingerprint.add(name)
+            self._fingerprint.add(float(norm.eps))
+            self._fingerprint.add_array(norm.weight)
+
+
+def _matrix(linear: Linear, read: bool) -> Fields:
+    weight = linear.weight
+    about = {"shape": weight.shape, "dtype": weight.dtype, "levels": weight.levels and vars(weight.levels)}
+    return _fields(linear, **about, order=weight.order(), weight=weight.encoded() if read else None)
 
 
 def _fields(part: object, **given: Any) -> Fields:

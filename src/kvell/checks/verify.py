@@ -60,8 +60,9 @@ def verify(model: str, options: EngineOptions) -> Iterator[Verdict]:
         )
 
     # A folder of its own, since the user's would turn the reference run into a cache hit.
+    # Its weights are packed afresh too, so the paths that map them are compared with that.
     with TemporaryDirectory() as scratch:
-        on_disk = {"cache_dir": scratch, "disk_cache": _AMPLE, "disk_write_budget": _AMPLE}
+        on_disk = {"cache_dir": scratch, "disk_cache": _AMPLE, "disk_write_budget": _AMPLE, "weight_cache": 0}
         with start(**on_disk) as engine:
             if engine.max_model_len < CONTEXT:
                 raise OptionError(f"Verifying needs a context of {CONTEXT} tokens, not {engine.max_model_len}.")
@@ -105,10 +106,10 @@ def _variants(options: EngineOptions, facts: dict[str, Any]) -> Iterator[tuple[s
     yield "prompts in chunks of 37", {"max_num_batched_tokens": 37}
     if not on_gpu(options):
         threads = 1 if facts["threads"] > 1 else 3
-        yield f"threads: {threads} instead of {facts['threads']}", {"threads": threads}
+        yield f"threads: {threads} instead of {facts['threads']}", {"threads": threads, "weight_cache": 0}
     for isa in _native.instruction_sets() if options.device == "cpu" else ():
         if isa != facts["isa"] and _native.Cpu(isa, 1).fused == _native.Cpu(facts["isa"], 1).fused:
-            yield f"kernels: {isa} instead of {facts['isa']}", {"isa": isa}
+            yield f"kernels: {isa} instead of {facts['isa']}", {"isa": isa, "weight_cache": 0}
 
 
 class _Trial:

@@ -28,7 +28,7 @@ def bench(
     # They also make a model repeat itself, which would flatter speculation.
     with (
         TemporaryDirectory() as scratch,
-        closing(Engine(model, replace(options, cache_dir=scratch, draft="off"))) as engine,
+        closing(Engine(model, replace(options, cache_dir=scratch, weight_cache=0, draft="off"))) as engine,
     ):
         print(f"{model}, {engine.headline}")
         limits = engine.backend.measure_limits()

@@ -34,7 +34,8 @@ def _lines(report: Report) -> Iterator[str]:
         yield f"\n{'--quant':<14}{'Weights':<14}Context that fits {free} of free memory"
         for quant, fit in sizes.quants.items():
             context = f"{fit.context:,}" if fit.context else "none"
-            yield f"{quant:<14}{format_size(fit.weight_bytes):<14}{context}"
+            name = f"{quant}, default" if quant == sizes.default_quant else quant
+            yield f"{name:<14}{format_size(fit.weight_bytes):<14}{context}"
 
 
 def _facts(report: Report) -> Iterator[tuple[str, str]]:

@@ -11,10 +11,12 @@ from kvell.engine.options import DEFAULT_MODEL, EngineOptions
 def verify(options: EngineOptions, model: Model = DEFAULT_MODEL) -> None:
     """Check that every path gives the same bits on this model and machine."""
     from kvell.checks.verify import verify as verdicts
-    from kvell.engine.devices import settle_device
+    from kvell.engine.devices import settle_device, settle_quant
+    from kvell.models import find_model, load_model
 
     options = settle_device(options)
-    print(f"{model}, {options.device}, quant {options.quant}: each path against one request at a time", flush=True)
+    quant = settle_quant(options, load_model(find_model(model)).program).quant
+    print(f"{model}, {options.device}, quant {quant}: each path against one request at a time", flush=True)
     failed = False
     for verdict in verdicts(model, options):
         result = "DIFFERENT" if verdict.different else "identical" if verdict.exercised else "NOT TAKEN"

@@ -19,7 +19,7 @@ from kvell.cache.prefix import PrefixCache
 from kvell.cache.tier import Source
 from kvell.effort import checkpoint
 from kvell.engine.choice import Choice, Job, Listener
-from kvell.engine.devices import on_gpu, open_backend, release_device, settle_device
+from kvell.engine.devices import on_gpu, open_backend, release_device, settle_device, settle_quant
 from kvell.engine.drafting import find_draft_model, make_drafter, open_draft_backend
 from kvell.engine.loop import StepLoop
 from kvell.engine.options import EngineOptions, format_size
@@ -62,8 +62,9 @@ class Engine:
 
     def __init__(self, name: str, options: EngineOptions) -> None:
         options = settle_device(options)
-        self.name, self.options = name, options
         self._model = model = load_model(find_model(name), options.max_model_len)
+        asked, options = options, settle_quant(options, model.program)
+        self.name, self.options = name, options
         self.vocab_size = model.program.vocab_size
         self.tokenizer, self.chat_template = Tokenizer(model.folder, self.vocab_size), ChatTemplate(model.folder)
         self._eos_tokens = end_tokens(model.eos_token_ids, self.tokenizer, self.chat_template)
@@ -72,9 +73,9 @@ class Engine:
         draft_model, limits = find_draft_model(options, name, model, self.tokenizer), step_limits(options)
 
         try:
-            backend = open_backend(model.program, options)
+            backend = open_backend(model.program, options, name)
             # All weights come first, since the pool is sized from what they leave.
-            draft_backend = open_draft_backend(options, draft_model, backend) if draft_model else None
+            draft_backend = open_draft_backend(asked, draft_model, backend) if draft_model else None
             layout, page_bytes = backend.layout, backend.layout.page_bytes
             free_memory = backend.free_memory(limits.step_tokens)
             pages = backend.reserve_pages(pool_pages(options, context, layout, free_memory))

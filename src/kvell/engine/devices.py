@@ -9,7 +9,10 @@ from pathlib import Path
 
 from kvell.backends.base import Backend
 from kvell.backends.cpu import CpuBackend
-from kvell.engine.options import EngineOptions
+from kvell.backends.footprint import usual_quant
+from kvell.backends.weight_cache import WeightCache
+from kvell.cache.disk.folder import Folder
+from kvell.engine.options import EngineOptions, parse_size, stored_facts
 from kvell.engine.progress import progress_bar
 from kvell.errors import OptionError
 from kvell.program.blocks import Program
@@ -18,7 +21,7 @@ _GPU_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # Linux, and Windows'
 
 
 def settle_device(options: EngineOptions) -> EngineOptions:
-    """With a device that works here (cpu, torch-cpu or cuda:N), and a quantisation that it can run."""
+    """With a device that works here (cpu, torch-cpu or cuda:N), which can run any quantisation that is asked for."""
     device = options.device
     native_only = f"--quant {options.quant}" if options.quant not in (None, "none") else None
     native_only = native_only or (f"--isa {options.isa}" if options.isa != "auto" else None)
@@ -28,7 +31,7 @@ def settle_device(options: EngineOptions) -> EngineOptions:
                 return settle_device(replace(options, device="cuda"))
         device = "cpu"
     if device == "cpu":
-        return replace(options, device=device, quant=options.quant or "int8")
+        return replace(options, device=device)
     if native_only:
         raise OptionError(f"{native_only} works only with --device cpu. Leave it out for --device {device}.")
     if device == "torch-cpu":
@@ -43,16 +46,27 @@ def settle_device(options: EngineOptions) -> EngineOptions:
     return replace(options, device=device, quant="none")
 
 
+def settle_quant(options: EngineOptions, program: Program) -> EngineOptions:
+    """The device is settled."""
+    return replace(options, quant=options.quant or usual_quant(program))
+
+
 def on_gpu(options: EngineOptions) -> bool:
     return options.device.startswith("cuda")
 
 
-def open_backend(program: Program, options: EngineOptions, what: str = "weights") -> Backend:
+def open_backend(program: Program, options: EngineOptions, name: str, what: str = "weights") -> Backend:
     """`options` are settled."""
     assert options.quant
     if options.device == "cpu":
+        capacity = parse_size(options.weight_cache, "--weight-cache")
+        cache = (
+            WeightCache(Folder(options.cache_dir).cache_dir, capacity, stored_facts(options, name))
+            if capacity
+            else None
+        )
         with progress_bar(f"Packing {what} ({options.quant})") as progress:
-            return CpuBackend(program, options.quant, options.threads, options.isa, progress)
+            return CpuBackend(program, options.quant, options.threads, options.isa, progress, cache)
     from kvell.backends.pytorch.backend import TorchBackend
     from kvell.backends.pytorch.device import Device, Gpu
 

@@ -6,7 +6,7 @@ import os
 from dataclasses import replace
 
 from kvell.backends.base import Backend
-from kvell.engine.devices import open_backend
+from kvell.engine.devices import open_backend, settle_quant
 from kvell.engine.options import EngineOptions
 from kvell.engine.sizing import USUAL_SHARE, step_cost
 from kvell.errors import ModelError
@@ -46,7 +46,8 @@ def find_draft_model(options: EngineOptions, name: str, target: Model, tokenizer
 def open_draft_backend(options: EngineOptions, model: Model, target: Backend) -> Backend:
     if options.draft == "mtp":
         return target.open_head(model.program)
-    return open_backend(model.program, _for_drafts(options), "the draft model")
+    settled = settle_quant(_for_drafts(options), model.program)
+    return open_backend(model.program, settled, os.fspath(options.draft), "the draft model")
 
 
 def make_drafter(

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvell.backends.footprint import QUANT_BITS, resident_bytes, tables
+from kvell.backends.footprint import QUANT_BITS, resident_bytes, tables, usual_quant
 from kvell.engine.options import EngineOptions
 from kvell.engine.sizing import pool_pages, step_limits
 from kvell.errors import OptionError
@@ -34,6 +34,7 @@ class Sizes:
     window: int
     state_bytes_per_sequence: int  # what does not grow with a sequence
     quants: dict[str, Fit]
+    default_quant: str  # on the CPU
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,8 @@ def _sizes(description: Description, free_memory: int) -> Sizes:
     program, context = description.program, description.context_length
     layout = PageLayout.of(program)
     memories = [slot.memory for slot in layout.slots]
-    weights = {quant: resident_bytes(program, quant) for quant in QUANT_BITS}
+    has_levels = any(linear.weight.levels for leaf in program.leaves for linear, _ in leaf.matrices())
+    weights = {quant: resident_bytes(program, quant) for quant in QUANT_BITS if quant != "file" or has_levels}
     states = sum(leaf.state.bytes for leaf in program.leaves if leaf.state)
     return Sizes(
         *_parameters(program),
@@ -88,6 +90,7 @@ def _sizes(description: Description, free_memory: int) -> Sizes:
         window=layout.reach,
         state_bytes_per_sequence=sum(memory.reach * memory.token_bytes for memory in memories) + states,
         quants={quant: Fit(size, _fitting(layout, context, free_memory - size)) for quant, size in weights.items()},
+        default_quant=usual_quant(program),
     )
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from os import PathLike
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -51,8 +53,9 @@ class EngineOptions:
     quant: str | None = _option(
         None,
         "NAME",
-        "int8, int4, or none for the checkpoint's precision. Default: int8 on the CPU, none on a GPU.",
-        choices=("int8", "int4", "none"),
+        "int8, int4, file for a quantised checkpoint's own levels, or none for floats. "
+        "Default: on the CPU, file if it has fewer than 8 bits and else int8; on a GPU, none.",
+        choices=("int8", "int4", "file", "none"),
     )
     device: str = _option("auto", "DEVICE", "cpu, cuda, cuda:N or torch-cpu. auto takes a GPU if one can be used.")
     threads: int | None = _option(None, "N", "Compute threads. Default: the cores that we may use.", most=1024)
@@ -69,8 +72,9 @@ class EngineOptions:
     )
     disk_cache: Size = _option("8GiB", "SIZE", "Size of the cache on disk; 0 turns it off.")
     disk_write_budget: Size = _option("64GiB", "SIZE", "Most that the disk cache writes in a day.")
+    weight_cache: Size = _option("64GiB", "SIZE", "Size of the packed weights kept on disk; 0 turns that off.")
     cache_dir: str | PathLike[str] | None = _option(
-        None, "PATH", "Where the disk cache is. Default: your cache folder."
+        None, "PATH", "Where the disk cache and packed weights are. Default: your cache folder."
     )
     draft: str | PathLike[str] = _option("ngram", "PATH", "Speculative decoding: off, ngram, mtp, or a draft model.")
     role: str = _option(
@@ -103,6 +107,12 @@ class EngineOptions:
                 raise OptionError(f"{flag} must be one of auto, cpu, cuda, cuda:N, torch-cpu, not {value!r}.")
             if "choices" in about and value not in about["choices"]:
                 raise OptionError(f"{flag} must be one of {', '.join(about['choices'])}, not {value!r}.")
+
+
+def stored_facts(options: EngineOptions, model: str) -> dict[str, str]:
+    """What `kvell cache ls` says of a model's stored pages and weights."""
+    name = str(Path(model).absolute()) if os.path.exists(model) else model  # noqa: PTH110  (a long name must not raise)
+    return {"model": name, "quant": str(options.quant), "device": options.device.partition(":")[0]}
 
 
 def _peer_urls(given: object) -> tuple[str, ...]:

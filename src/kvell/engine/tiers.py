@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvell.cache.disk.folder import Folder
@@ -12,7 +11,7 @@ from kvell.cache.disk.store import DiskTier
 from kvell.cache.host import HostTier
 from kvell.cache.prefix import PrefixCache
 from kvell.cache.tier import Tier
-from kvell.engine.options import EngineOptions, format_size, parse_size
+from kvell.engine.options import EngineOptions, format_size, parse_size, stored_facts
 from kvell.engine.sizing import host_bytes
 from kvell.engine.stats import TierStats
 from kvell.errors import OptionError
@@ -33,12 +32,7 @@ def lower_tiers(options: EngineOptions, model: str, page_bytes: int, pool_bytes:
         tiers.append(HostTier(host, page_bytes))
     if disk := _capacity(options.disk_cache, "--disk-cache", page_bytes):
         budget = parse_size(options.disk_write_budget, "--disk-write-budget")
-        about = {
-            "model": str(Path(model).absolute()) if Path(model).is_dir() else model,
-            "quant": str(options.quant),
-            "device": options.device.partition(":")[0],
-        }
-        tiers.append(DiskTier(Folder(options.cache_dir), disk, budget, page_bytes, about))
+        tiers.append(DiskTier(Folder(options.cache_dir), disk, budget, page_bytes, stored_facts(options, model)))
     return tiers
 
 

@@ -14,8 +14,10 @@ import numpy as np
 from kvell.errors import ModelError
 from kvell.models.layout import INDEX_FILE, MERGE_FIRST, SINGLE_FILE, file_names, lacking, numbered_shards
 from kvell.models.settings import FETCH_AGAIN, Settings, brief
-from kvell.models.tensors import FLOAT_TYPES, Tensor, read_header
+from kvell.models.tensors import Tensor, read_header
+from kvell.models.views import Stored
 from kvell.program.blocks import Floats
+from kvell.program.weights import FLOAT_TYPES, widened
 
 logger = logging.getLogger("kvell")
 
@@ -55,7 +57,7 @@ def _is_shard_name(name: str) -> bool:
 class Checkpoint:
     """Reads headers only, and remembers which tensors were asked for."""
 
-    def __init__(self, folder: Path, tensors: dict[str, Tensor] | None = None) -> None:
+    def __init__(self, folder: Path, tensors: Mapping[str, Stored] | None = None) -> None:
         self.folder = folder
         self._taken: set[str] = set()
         self._tensors = _unwrapped(_read_headers(folder) if tensors is None else tensors)
@@ -68,7 +70,7 @@ class Checkpoint:
     def shape(self, name: str) -> tuple[int, ...]:
         return self._tensors[self._spelled(name)].shape
 
-    def take(self, name: str, *shape: int, types: Collection[str] = FLOAT_TYPES) -> Tensor:
+    def take(self, name: str, *shape: int, types: Collection[str] = FLOAT_TYPES) -> Stored:
         tensor = self._tensors.get(name := self._spelled(name))
         if tensor is None:
             raise ModelError(
@@ -89,15 +91,12 @@ class Checkpoint:
     def vector(self, name: str, *shape: int) -> Floats:
         """A small tensor, read at once."""
         tensor = self.take(name, *shape)
-        stored = tensor.read()
-        values = (
-            (stored.astype(np.uint32) << 16).view(np.float32) if tensor.dtype == "BF16" else stored.astype(np.float32)
-        )
+        values = widened(tensor.read()).reshape(shape)
         if not np.isfinite(values).all():
             raise ModelError(f"{tensor.path}: {name} holds NaN or infinity; {FETCH_AGAIN}")
         return values
 
-    def equal(self, one: Tensor, other: Tensor) -> bool:
+    def equal(self, one: Stored, other: Stored) -> bool:
         return one.equals(other)
 
     def pass_over(self, *prefixes: str) -> None:
@@ -129,7 +128,7 @@ class Headers(Checkpoint):
         self.take(name, *shape)
         return np.broadcast_to(np.float32(1), shape)
 
-    def equal(self, one: Tensor, other: Tensor) -> bool:
+    def equal(self, one: Stored, other: Stored) -> bool:
         return one.dtype == other.dtype
 
 
@@ -141,9 +140,9 @@ class Outline(Headers):
         self._dtype = "F32" if config.values.get("dtype", config.values.get("torch_dtype")) == "float32" else "BF16"
         self._budget = _LARGEST_OUTLINE
 
-    def take(self, name: str, *shape: int, types: Collection[str] = FLOAT_TYPES) -> Tensor:
+    def take(self, name: str, *shape: int, types: Collection[str] = FLOAT_TYPES) -> Stored:
         self._spend(_TENSOR_COST * math.prod(shape[:-2]))
-        return Tensor(self.folder, self._dtype, shape, 0, FLOAT_TYPES[self._dtype].itemsize * math.prod(shape))
+        return Stored(self.folder, self._dtype, shape)
 
     def vector(self, name: str, *shape: int) -> Floats:
         self._spend(math.prod(shape))  # families compute with these
@@ -196,7 +195,7 @@ def read_unindexed(folder: Path, shards: list[str], header: _HeaderOf = read_hea
     return tensors
 
 
-def _unwrapped(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+def _unwrapped(stored: Mapping[str, Stored]) -> dict[str, Stored]:
     """The tensors under the names that a plain causal model gives them."""
     for name, tensor in stored.items():
         if _ADAPTER_PART.search(name):

@@ -10,7 +10,8 @@ import numpy as np
 
 from kvell.models.parts import Layer
 from kvell.models.settings import Settings
-from kvell.program.blocks import UNQUANTIZED, Experts, Linear, Weight
+from kvell.program.blocks import UNQUANTIZED, Experts, Linear
+from kvell.program.weights import Weight
 
 _ROUTERS = ("mlp.gate", "block_sparse_moe.gate", "block_sparse_moe.router.layer", "block_sparse_moe.router")
 _STACKED = {"experts.gate_up_proj": "experts.down_proj", "input_linear.weight": "output_linear.weight"}

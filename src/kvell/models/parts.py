@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, cast
 
+import numpy as np
+
 from kvell.errors import ModelError
 from kvell.models.checkpoint import Checkpoint
 from kvell.models.rope import read_rope
 from kvell.models.settings import Settings
-from kvell.models.tensors import Tensor
-from kvell.models.views import Picked
+from kvell.models.views import Stored
 from kvell.program.blocks import (
     Attention,
     Block,
@@ -24,8 +25,8 @@ from kvell.program.blocks import (
     Norm,
     Program,
     Rope,
-    Weight,
 )
+from kvell.program.weights import Weight
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
@@ -156,11 +157,10 @@ class Layer:
     def fused(self, name: str, *heights: int, groups: int = 1, bias: bool = False) -> list[Linear]:
         """Matrices that are stored as one: in each of `groups`, so many rows of each."""
         whole = self.linear(name, groups * sum(heights), bias=bias)
-        views = [
-            Picked(whole.weight, groups, *run) for run in zip(accumulate(heights, initial=0), heights, strict=False)
-        ]
-        weights = cast(Tensor, whole.weight).split(heights) if groups == 1 else views
-        biases = [None if whole.bias is None else view.pick(whole.bias) for view in views]
+        by_group = np.split(np.arange(groups * sum(heights)).reshape(groups, -1), [*accumulate(heights[:-1])], axis=1)
+        stored, numbers = cast(Stored, whole.weight), [part.ravel() for part in by_group]
+        weights = stored.split(heights) if groups == 1 else map(stored.pick, numbers)
+        biases = [None if whole.bias is None else whole.bias[each] for each in numbers]
         return [*map(Linear, weights, biases)]
 
     def convolution(self, name: str, channels: int, taps_key: str, bias: bool = False) -> Convolution:

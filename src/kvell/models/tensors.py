@@ -9,9 +9,8 @@ import json
 import math
 import mmap
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -20,67 +19,37 @@ from numpy.typing import NDArray
 
 from kvell.errors import ModelError
 from kvell.models.settings import FETCH_AGAIN, brief, refuse_lfs_pointer, unreadable
+from kvell.models.views import Stored
+from kvell.program.weights import ALL, FLOAT_TYPES
 
-FLOAT_TYPES: dict[str, np.dtype[Any]] = {
-    "F32": np.dtype(np.float32),
-    "F16": np.dtype(np.float16),
-    "BF16": np.dtype(np.uint16),  # importing ml_dtypes for a true bfloat16 would double the start-up time
-}
 _TYPES = FLOAT_TYPES | {"U8": np.dtype(np.uint8)}
 _LENGTH_BYTES = 8  # a file opens with its header's length
 _LONGEST_HEADER = 100_000_000  # bytes; the format's own limit
-_COMPARED_AT_ONCE = 1 << 20  # bytes
 # Faulting a range in with one call is several times faster than touching it page by page.
 _MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
 
 
-@dataclass(frozen=True)
-class Tensor:
-    """Where a tensor lies. It is a `Weight` when `dtype` is one of FLOAT_TYPES."""
+@dataclass(frozen=True, eq=False)
+class Tensor(Stored):
+    """Values as they lie in a file."""
 
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
     offset: int  # bytes from the start of the file
-    size: int  # bytes
 
-    @property
-    def itemsize(self) -> int:
-        return _TYPES[self.dtype].itemsize
-
-    def read(self) -> NDArray[Any]:
+    def read(self, rows: slice = ALL) -> NDArray[Any]:
         """A read-only view of the file, unmapped when the array is dropped."""
-        lead = self.offset % mmap.ALLOCATIONGRANULARITY
+        (first, end, _), kind = rows.indices(self.height), _TYPES[self.dtype]
+        start, count = self.offset + first * self.width * kind.itemsize, (end - first) * self.width
+        lead = start % mmap.ALLOCATIONGRANULARITY
         try:
             with self.path.open("rb") as file:
-                mapping = mmap.mmap(
-                    file.fileno(), lead + self.size, flags=_MAP_FLAGS, prot=mmap.PROT_READ, offset=self.offset - lead
-                )
+                length = lead + count * kind.itemsize
+                mapping = mmap.mmap(file.fileno(), length, flags=_MAP_FLAGS, prot=mmap.PROT_READ, offset=start - lead)
         except OSError as error:
             raise unreadable(self.path, error) from error
         except ValueError as error:
             raise ModelError(f"{self.path} shrank while it was being loaded; {FETCH_AGAIN}") from error
-        array = np.frombuffer(mapping, _TYPES[self.dtype], offset=lead).reshape(self.shape)
+        array = np.frombuffer(mapping, kind, count, lead).reshape(end - first, self.width)
         return array if array.flags.aligned else array.copy()
-
-    def split(self, heights: Sequence[int]) -> list[Tensor]:
-        """Its rows as matrices of these heights. Leading dimensions count as rows, and the others as columns."""
-        row_bytes = self.size // sum(heights)
-        width = row_bytes // self.itemsize
-        return [
-            Tensor(self.path, self.dtype, (height, width), self.offset + first * row_bytes, height * row_bytes)
-            for first, height in zip(accumulate(heights, initial=0), heights, strict=False)
-        ]
-
-    def equals(self, other: Tensor) -> bool:
-        """Compares piece by piece, so that neither tensor becomes resident."""
-        if (self.dtype, self.shape) != (other.dtype, other.shape):
-            return False
-        with self.path.open("rb") as ours, other.path.open("rb") as theirs:
-            ours.seek(self.offset)
-            theirs.seek(other.offset)
-            pieces = (min(_COMPARED_AT_ONCE, self.size - done) for done in range(0, self.size, _COMPARED_AT_ONCE))
-            return all(ours.read(piece) == theirs.read(piece) for piece in pieces)
 
 
 def read_header(path: Path) -> dict[str, Tensor]:
@@ -116,23 +85,24 @@ def parse_header(path: Path, file_size: int, opening: Callable[[int], bytes]) ->
         raise _damaged(path, "its header is not a JSON object")
 
     header.pop("__metadata__", None)
-    tensors = {name: _locate(path, name, entry, data_start) for name, entry in header.items()}
+    located = {name: _locate(path, name, entry, data_start) for name, entry in header.items()}
     end = data_start
-    for tensor in sorted(tensors.values(), key=lambda tensor: (tensor.offset, tensor.size)):
-        if tensor.offset < end:
+    for offset, size in sorted((tensor.offset, size) for tensor, size in located.values()):
+        if offset < end:
             raise _damaged(path, "two of its tensors overlap")
-        end = tensor.offset + tensor.size
+        end = offset + size
     _require_size(path, file_size, end)
-    return tensors
+    return {name: tensor for name, (tensor, _) in located.items()}
 
 
-def _locate(path: Path, name: str, entry: object, data_start: int) -> Tensor:
+def _locate(path: Path, name: str, entry: object, data_start: int) -> tuple[Tensor, int]:
+    """And its size in bytes."""
     match entry:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(begin), int(end)]}:
             well_formed = 0 <= begin <= end and all(type(side) is int and side >= 0 for side in shape)
             # Other types are refused only if the model needs such a tensor.
             if well_formed and (dtype not in _TYPES or math.prod(shape) * _TYPES[dtype].itemsize == end - begin):
-                return Tensor(path, dtype, tuple(shape), data_start + begin, end - begin)
+                return Tensor(path, dtype, tuple(shape), data_start + begin), end - begin
     raise _damaged(path, f"the entry of {brief(name)} is malformed")
 
 

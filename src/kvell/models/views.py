@@ -1,105 +1,102 @@
-"""Weights that a checkpoint stores in another order or encoding than a block takes them in."""
+"""A checkpoint's tensors, and views of them for blocks that take their rows in another order."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cache
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvell.models.tensors import Tensor
-from kvell.program.blocks import Weight
+from kvell import _native
+from kvell.program.weights import ALL, Levels
 
-MXFP4_BLOCK = 32  # values that share a scale
-
-
-@dataclass(frozen=True)
-class Transposed:
-    stored: Weight
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.stored.shape[::-1]
-
-    @property
-    def itemsize(self) -> int:
-        return self.stored.itemsize
-
-    def read(self, rows: slice = slice(None)) -> NDArray[Any]:
-        return np.ascontiguousarray(self.stored.read().T[rows])
+_COMPARED_AT_ONCE = 1 << 20  # weights
 
 
-@dataclass(frozen=True)
-class Mxfp4:
-    """Two values of 4 bits in a byte, the first in its low half, and a power of two for every 32. Read as bfloat16."""
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A `Weight`, or a tensor of another rank. Its last dimension is the columns, and all others count as rows.
 
-    blocks: Tensor  # [outputs, inputs / 2]
-    scales: Tensor  # [outputs, inputs / 32]
+    A format's reader gives one for each name. It overrides `read`, or else has `levels` and overrides `encoded`.
+    """
 
-    itemsize = 2
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    levels: Levels | None = field(default=None, kw_only=True)
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.blocks.shape[0], 2 * self.blocks.shape[1]
-
-    def read(self, rows: slice = slice(None)) -> NDArray[Any]:
-        scales = self.scales.read()[rows].astype(np.uint16)[..., None] << 8
-        codes = scales | self.blocks.read()[rows].reshape(*scales.shape[:2], -1)
-        return np.asarray(_mxfp4_pairs().take(codes)).view(np.uint16).reshape(len(codes), -1)
-
-
-@dataclass(frozen=True)
-class Alternate:
-    """Every other row."""
-
-    stored: Transposed | Mxfp4
-    first: int
+    def height(self) -> int:
+        return math.prod(self.shape[:-1])
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.stored.shape[0] // 2, self.stored.shape[1]
+    def width(self) -> int:
+        return math.prod(self.shape[-1:])
 
-    @property
-    def itemsize(self) -> int:
-        return self.stored.itemsize
+    def read(self, rows: slice = ALL) -> NDArray[Any]:
+        """Always [rows, columns]."""
+        assert self.levels
+        values = _native.decode(vars(self.levels), self.encoded(rows), self.width, self.order())
+        return (values.view(np.uint32) >> 16).astype(np.uint16) if self.dtype == "BF16" else values
 
-    def read(self) -> NDArray[Any]:
-        return self.stored.read(slice(self.first, None, 2))
+    def encoded(self, rows: slice = ALL) -> NDArray[Any]:
+        return self.read(rows)
+
+    def order(self) -> NDArray[np.int32] | None:
+        return None
+
+    def pick(self, numbers: range | NDArray[np.intp]) -> Stored:
+        """Some rows, in any order. Whole rows move, so they keep their levels."""
+        return _Picked(self.path, self.dtype, (len(numbers), self.width), self, numbers, levels=self.levels)
+
+    def split(self, heights: Sequence[int]) -> list[Stored]:
+        """Its rows as matrices of these heights."""
+        return [self.pick(range(end - height, end)) for end, height in zip(accumulate(heights), heights, strict=True)]
+
+    def transposed(self) -> Stored:
+        return _Transposed(self.path, self.dtype, self.shape[::-1], self)
+
+    def equals(self, other: Stored) -> bool:
+        """Compares piece by piece, so that neither becomes resident."""
+        if (self.dtype, self.shape, self.levels) != (other.dtype, other.shape, other.levels):
+            return False
+        step = max(1, _COMPARED_AT_ONCE // self.width)
+        pieces = (slice(first, first + step) for first in range(0, self.height, step))
+        return all(self.encoded(rows).tobytes() == other.encoded(rows).tobytes() for rows in pieces)
 
 
-@dataclass(frozen=True)
-class Picked:
-    """The same run of rows from each of some equal groups, such as heads."""
+@dataclass(frozen=True, eq=False)
+class _Picked(Stored):
+    whole: Stored
+    numbers: range | NDArray[np.intp]
 
-    stored: Weight
-    groups: int
-    first: int
-    count: int
+    def read(self, rows: slice = ALL) -> NDArray[Any]:
+        run, within = self._locate(rows)
+        return self.whole.read(run)[within]
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.groups * self.count, self.stored.shape[1]
+    def encoded(self, rows: slice = ALL) -> NDArray[Any]:
+        run, within = self._locate(rows)
+        return self.whole.encoded(run)[within]
 
-    @property
-    def itemsize(self) -> int:
-        return self.stored.itemsize
+    def order(self) -> NDArray[np.int32] | None:
+        return self.whole.order()
 
-    def read(self) -> NDArray[Any]:
-        return self.pick(self.stored.read())
-
-    def pick(self, rows: NDArray[Any]) -> NDArray[Any]:
-        grouped = rows.reshape(self.groups, -1, *rows.shape[1:])
-        return np.ascontiguousarray(grouped[:, self.first : self.first + self.count]).reshape(-1, *rows.shape[1:])
+    def _locate(self, rows: slice) -> tuple[slice, slice | NDArray[np.intp]]:
+        wanted = self.numbers[rows]
+        if isinstance(wanted, range) and wanted.step == 1:
+            return slice(wanted.start, wanted.stop), ALL
+        numbers = np.asarray(wanted)
+        return slice(int(numbers.min()), int(numbers.max()) + 1), numbers - numbers.min()
 
 
-@cache
-def _mxfp4_pairs() -> NDArray[np.uint32]:
-    """By scale and byte, its two values in bfloat16, which holds them exactly."""
-    sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
-    with np.errstate(over="ignore"):
-        values = np.ldexp(np.concatenate([sizes, -sizes]), np.arange(256, dtype=np.int32)[:, None] - 127)
-    values[255] = np.nan  # as the format defines that scale
-    halves = values.view(np.uint32) >> 16  # [scale, nibble]
-    return np.asarray(halves[:, None, :] | halves[:, :, None] << 16).ravel()
+@dataclass(frozen=True, eq=False)
+class _Transposed(Stored):
+    whole: Stored
+
+    def read(self, rows: slice = ALL) -> NDArray[Any]:
+        return np.ascontiguousarray(self.whole.read().T[rows])

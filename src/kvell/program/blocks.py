@@ -8,28 +8,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvell.program.weights import Weight
+
 Floats = NDArray[np.float32]
 
 UNQUANTIZED = 16  # as `least_bits`
-
-
-class Weight(Protocol):
-    """A checkpoint matrix [outputs, inputs], read on demand so that loading holds one at a time."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def itemsize(self) -> int:
-        """Of what `read` gives."""
-
-    def read(self) -> NDArray[Any]:
-        """C-contiguous float32, float16, or bfloat16 as uint16. Dropping the array gives its memory back."""
 
 
 @dataclass(frozen=True)

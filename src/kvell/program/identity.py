@@ -1,15 +1,18 @@
-"""A digest of everything that decides the bits of a KV page. Stored keys depend on it, so it must not change."""
+"""Two digests of a program: of what decides the bits of a KV page, and of where its weights come from."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Container
 from dataclasses import MISSING, fields, is_dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
+from kvell.errors import ModelError
 from kvell.program.blocks import Attention, Experts, GatedMlp, Program
 from kvell.program.layout import PageLayout
 
@@ -21,9 +24,15 @@ _ADDED_BY_BACK_ENDS: dict[type, set[str]] = {
 }
 _SHAPE = ("heads", "kv_heads", "head_dim", "scale", "rope")  # and these of the first block that attends
 
+# In nanoseconds, how long a file's times may stand still: a tick of the kernel, or 2 s if they have no fraction.
+_TICK, _COARSE_TICK = 10**7, 2 * 10**9
+
 
 class Fingerprint:
-    """Fed the very arrays that are packed, so it cannot describe a checkpoint that was replaced in between."""
+    """Stored pages depend on it, so it must not change.
+
+    It is fed the very arrays that are packed, so it cannot describe a checkpoint that was replaced in between.
+    """
 
     def __init__(self, threads: int) -> None:
         self._hash = blake3(derive_key_context="kvell model", max_threads=threads)
@@ -52,6 +61,53 @@ class Fingerprint:
 
     def hexdigest(self) -> str:
         return self._hash.hexdigest()
+
+
+class Provenance:
+    """All of a program, read from no matrix: a file counts by its path, inode, size and times."""
+
+    def __init__(self, program: Program, *settings: object) -> None:
+        self._hash, self._files = blake3(derive_key_context="kvell packed weights"), dict[Path, int]()
+        self._numbers: dict[int, int] = {}  # of the parts seen so far, since which are one and the same matters too
+        self._add((settings, program))
+
+    def key(self) -> str:
+        """As the files are now. It waits until a further change would show in their times."""
+        whole = self._hash.copy()
+        for path in self._files:
+            try:
+                status = path.stat()
+            except OSError as error:
+                raise ModelError(f"cannot read {path} ({error.strerror}); make it a readable file") from error
+            tick = _TICK if status.st_ctime_ns % 10**9 else _COARSE_TICK
+            if 0 <= (age := time.time_ns() - status.st_ctime_ns) < 2 * tick:
+                time.sleep((2 * tick - age) / 1e9)
+            facts = str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            whole.update(ascii(facts).encode())
+        return whole.hexdigest(16)
+
+    def _add(self, value: Any) -> None:
+        if isinstance(value, Path):
+            self._note("file", self._files.setdefault(value, len(self._files)))
+        elif isinstance(value, np.ndarray):
+            self._note(value.dtype.str, value.shape)
+            self._hash.update(value.tobytes())
+        elif isinstance(value, tuple):
+            self._note("tuple", len(value))
+            for part in value:
+                self._add(part)
+        elif not is_dataclass(value):
+            assert isinstance(value, str | float | int | np.generic | range | None), value  # whose text says all
+            self._note(value)
+        elif id(value) in self._numbers:
+            self._note("again", self._numbers[id(value)])
+        else:
+            self._numbers[id(value)] = len(self._numbers)
+            self._note(type(value).__name__)
+            self._add(tuple(getattr(value, field.name) for field in fields(value)))
+
+    def _note(self, *values: object) -> None:
+        self._hash.update(ascii(values).encode())
 
 
 def _same(one: object, other: object) -> bool:

@@ -16,6 +16,7 @@ from kvell.backends.pytorch.device import Device, to_tensor
 from kvell.program import blocks as spec
 from kvell.program.identity import Fingerprint
 from kvell.program.layout import PageLayout
+from kvell.program.weights import Weight
 
 # Stored keys depend on it. It marks a change in what a page means, not in its rounding, which varies with the batch.
 _PAGE_VERSION = 1
@@ -66,10 +67,10 @@ class WeightReader:
     def __init__(self, program: spec.Program, layout: PageLayout, device: Device) -> None:
         self._device, first = device, program.attending[0]
         self._ropes: dict[tuple[bytes, float, bool], Rope] = {}
-        self._tables: dict[spec.Weight, Tensor] = {}
+        self._tables: dict[Weight, Tensor] = {}
         self.slots = iter(layout.slots_read(program))  # each block that attends takes the next
         self.cells = iter(layout.cells)  # and each that has a state
-        self.dtype = device.dtype_for(to_tensor(program.embedding.read()[:1]).dtype)
+        self.dtype = device.dtype_for(to_tensor(program.embedding.read(slice(1))).dtype)
         self.dtype_name = str(self.dtype).removeprefix("torch.")
         self.weight_bytes = 0  # that one token's step reads
         self.fingerprint = Fingerprint(device.threads)
@@ -93,7 +94,7 @@ class WeightReader:
         self.weight_bytes += round(share * matrix.nbytes)
         return Linear(matrix, bias, gain)
 
-    def table(self, weight: spec.Weight) -> Tensor:
+    def table(self, weight: Weight) -> Tensor:
         """A matrix with a row for each token. It is read once, however many blocks ask for it."""
         if weight not in self._tables:
             self._tables[weight] = self._join([weight], self.dtype)
@@ -123,7 +124,7 @@ class WeightReader:
             self._ropes[key] = Rope(self.send(rope.frequencies), rope.gain, rope.interleaved)
         return self._ropes[key]
 
-    def _join(self, weights: Sequence[spec.Weight], dtype: torch.dtype) -> Tensor:
+    def _join(self, weights: Sequence[Weight], dtype: torch.dtype) -> Tensor:
         heights = [weight.shape[0] for weight in weights]
         joined = torch.empty(sum(heights), weights[0].shape[1], dtype=dtype, device=self._device.place)
         for rows, weight in zip(joined.split(heights), weights, strict=True):

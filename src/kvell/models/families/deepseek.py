@@ -9,7 +9,6 @@ from kvell.models.experts import Mixture
 from kvell.models.families.llama import FeedForward
 from kvell.models.parts import Heads, Layer, Parts, head_width
 from kvell.models.rope import score_gain
-from kvell.models.views import Transposed
 from kvell.program.blocks import Block, LatentAttention, Linear, Parallel, Program, Rope
 
 # Flags that are on by default are listed here, since transformers takes a null for false.
@@ -87,7 +86,7 @@ def _latent_attention(layer: Layer, rope: Rope) -> LatentAttention:
         layer.linear("self_attn.q_b_proj" if query_rank else "self_attn.q_proj", heads * (plain + turning), query_rank),
         replace(layer.linear("self_attn.kv_a_proj_with_mqa", rank + turning, bias=bias), least_bits=8),
         replace(layer.norm("self_attn.kv_a_layernorm", rank), eps=_INNER_EPS),
-        keys=tuple(Linear(Transposed(part), least_bits=8) for part in by_head[::2]),
+        keys=tuple(Linear(part.transposed(), least_bits=8) for part in by_head[::2]),
         values=tuple(Linear(part, least_bits=8) for part in by_head[1::2]),
         output=layer.result("self_attn.o_proj", heads * value_dim, bias),
         scale=(plain + turning) ** -0.5 * score_gain(config),

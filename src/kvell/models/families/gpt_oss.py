@@ -5,7 +5,8 @@ from __future__ import annotations
 from kvell.models.experts import Mixture
 from kvell.models.families.llama import biases
 from kvell.models.parts import Heads, Layer, Parts
-from kvell.models.views import MXFP4_BLOCK, Alternate, Mxfp4, Transposed
+from kvell.models.quantized import mxfp4
+from kvell.models.views import Stored
 from kvell.program.blocks import Activation, Block, Experts, Linear, Program
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
@@ -43,7 +44,8 @@ def _experts(layer: Layer, mixture: Mixture) -> Experts:
     second_biases = parts.weights.vector(f"{layer.name}.mlp.experts.down_proj_bias", mixture.count, parts.hidden)
     gates, ups = (
         tuple(
-            Linear(Alternate(both, half), bias[half::2].copy()) for both, bias in zip(first, first_biases, strict=True)
+            Linear(both.pick(range(half, 2 * mixture.size, 2)), bias[half::2].copy())
+            for both, bias in zip(first, first_biases, strict=True)
         )
         for half in (0, 1)
     )
@@ -59,14 +61,14 @@ def _experts(layer: Layer, mixture: Mixture) -> Experts:
     )
 
 
-def _stack(layer: Layer, name: str, count: int, outputs: int, inputs: int) -> list[Transposed | Mxfp4]:
+def _stack(layer: Layer, name: str, count: int, outputs: int, inputs: int) -> list[Stored]:
     weights, name = layer.parts.weights, f"{layer.name}.mlp.experts.{name}"
     if not weights.among(f"{name}_blocks"):
-        return [*map(Transposed, weights.take(name, count, inputs, outputs).split([inputs] * count))]
+        return [part.transposed() for part in weights.take(name, count, inputs, outputs).split([inputs] * count)]
     for key in ("hidden_size", "intermediate_size"):
-        if layer.parts.config.count(key) % MXFP4_BLOCK:
-            raise layer.parts.config.invalid(key, f"a multiple of {MXFP4_BLOCK}, for MXFP4 weights")
-    shape = count, outputs, inputs // MXFP4_BLOCK
-    blocks = weights.take(f"{name}_blocks", *shape, MXFP4_BLOCK // 2, types=("U8",))
+        if layer.parts.config.count(key) % mxfp4.BLOCK:
+            raise layer.parts.config.invalid(key, f"a multiple of {mxfp4.BLOCK}, for MXFP4 weights")
+    shape = count, outputs, inputs // mxfp4.BLOCK
+    blocks = weights.take(f"{name}_blocks", *shape, mxfp4.BLOCK // 2, types=("U8",))
     scales = weights.take(f"{name}_scales", *shape, types=("U8",))
-    return [*map(Mxfp4, blocks.split([outputs] * count), scales.split([outputs] * count))]
+    return mxfp4.Mxfp4.of(blocks, scales).split([outputs] * count)
