@@ -107,6 +107,6 @@ def test_sigmoid_routing(device, bias, kept_groups, chosen):
     sigmoids = np.array([0.9, 0.1, 0.1, 0.6, 0.6, 0.2], np.float32)
     logits, bias = device.upload(np.log(sigmoids / (1 - sigmoids))[None]), device.upload(np.float32(bias))
     for renormalize, total in ((False, 1), (True, sigmoids[chosen].sum())):
-        weights, ids = choose_by_sigmoid(logits, bias, 2, renormalize, 2, kept_groups)
+        weights, ids = choose_by_sigmoid(logits, bias, 2, renormalize, 2, kept_groups, 1e-20)
         assert ids.tolist() == [chosen]
         np.testing.assert_allclose(weights.cpu()[0], sigmoids[chosen] / total, rtol=1e-5)

@@ -16,6 +16,8 @@ from kvell.speculative.speculator import MOST_DRAFTS, Speculator
 class Gambler:
     """The true token is always 1."""
 
+    trials = 0
+
     def __init__(self, accuracy, cost):
         self.accuracy, self.cost, self.rng, self.spent = accuracy, cost, random.Random(0), 0.0
 

@@ -145,7 +145,7 @@ def test_another_tokenizer_is_refused_with_both_names(tiny_model, tmp_path):
     (draft / "tokenizer.json").write_text(json.dumps(tokenizer))
     with pytest.raises(ModelError, match=f"{draft} has another tokenizer than {tiny_model}"):
         LLM(tiny_model, draft=draft)
-    with pytest.raises(ModelError, match="--draft takes off, ngram or a model"):
+    with pytest.raises(ModelError, match="--draft takes off, ngram, mtp or a model"):
         LLM(tiny_model, draft="./ngrams")
 
 
