@@ -62,7 +62,7 @@ def test_pages_follow_the_weights_and_the_quantisation_but_no_other_option(tiny_
 
 
 def test_with_the_disk_tier_off_nothing_is_stored(tiny_model, cache_dir):
-    ask(tiny_model, disk_cache=0)
+    ask(tiny_model, disk_cache=0, weight_cache=0)
     assert not cache_dir.exists()
 
 

@@ -74,7 +74,9 @@ def test_mxfp4_experts_are_the_bfloat16_weights_that_transformers_decodes(tmp_pa
 
     assert len(stored) > len(decoded)
     assert contents(load_model(packed).program) == contents(load_model(plain).program)
-    assert inspect_model(str(packed), 1 << 30).sizes == inspect_model(str(plain), 1 << 30).sizes
+    small, large = (inspect_model(str(folder), 1 << 30).sizes for folder in (packed, plain))
+    assert small.default_quant == "file" and small.quants["file"].weight_bytes < large.quants["int8"].weight_bytes
+    assert small.quants.items() > large.quants.items()
     edit_json(packed / "config.json", intermediate_size=50)
     assert "a multiple of 32" in refusal(packed)
 

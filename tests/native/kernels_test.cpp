@@ -1,5 +1,6 @@
 // The kernels against plain references, with no Python, so that they can also run under an emulator.
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdio>
@@ -16,7 +17,7 @@ using namespace kvell;
 namespace {
 
 // What digest_of_a_model() gives with every fused build on every machine. Stored pages depend on it.
-constexpr uint64_t kDigest = 0x0f0e12b06c91f8b6, kScanDigest = 0xcd859c4581bb7e6b;
+constexpr uint64_t kDigest = 0x0f0e12b06c91f8b6, kScanDigest = 0xcd859c4581bb7e6b, kLevelsDigest = 0x653064738d0b10bb;
 
 constexpr std::optional<Format> kFormats[] = {std::nullopt, Format::int8, Format::int4};
 
@@ -93,6 +94,58 @@ void test_sums_do_not_overflow(Cpu& cpu, std::optional<Format> format) {
   }
   // Spikes suit int4 badly, but an overflow would be off by half or more.
   expect(product_error(cpu, format, patterns, patterns, kBlock) < 4 * tolerance(format), cpu, "the largest sums");
+}
+
+// Random levels, or the extreme ones, against their decoded floats. Returns a hash that every fused build must share.
+uint64_t test_levels(Cpu& cpu, Levels levels, bool extreme) {
+  constexpr size_t kOutputs = 45, kInputs = 768, kStride = 64;
+  Random random;
+  const size_t record = checked_record_bytes(levels, kRecords), unit_bytes = size_of(levels.unit);
+  std::vector<uint8_t> records(kOutputs * kInputs / levels.span * record);
+  for (size_t at = 0; at < records.size(); ++at) {
+    const size_t within = at % record - levels.span, output = at * kOutputs / records.size();
+    random.next();
+    records[at] = extreme ? -(output % 2) : random.state >> 40;
+    if (within < (1 + levels.offset_units) * unit_bytes && within % unit_bytes == unit_bytes - 1) records[at] = 0x3c;
+  }
+  Weights part{records.data(), DType::f32, kOutputs, kInputs, nullptr};
+  part.levels = levels;
+  Arena arena;
+  Scratch<std::byte> scratch;
+  const Matrix matrix(cpu, arena, {&part, 1}, Format::levels, Epilogue::store, {});
+
+  uint64_t digest = 0;
+  bool close = true;
+  for (const size_t rows : {1, 2, 3, 4, 5, 6, 7, 13}) {
+    std::vector<float> x = random.values(rows * kInputs), out(rows * kStride), weights(kInputs);
+    for (size_t i = 0; extreme && i < x.size(); ++i) x[i] = i / kInputs % 2 ? -1 : 1;
+    matrix.multiply(cpu, {x.data(), rows, kInputs}, {out.data(), rows, kStride}, scratch);
+    for (size_t o = 0; o < kOutputs; ++o) {
+      part.decode(o, 0, kInputs, weights.data());
+      for (size_t r = 0; r < rows; ++r) {
+        double sum = 0, squares = 0;
+        for (size_t i = 0; i < kInputs; ++i) sum += weights[i] * x[r * kInputs + i], squares += weights[i] * weights[i];
+        close &= std::abs(out[r * kStride + o] - sum) <= 0.03 * std::sqrt(squares) + 1e-2;
+        digest = (digest ^ std::bit_cast<uint32_t>(out[r * kStride + o])) * 0x100000001b3;
+      }
+    }
+  }
+  expect(close, cpu, "levels of " + std::to_string(levels.bits) + " bits in groups of " + std::to_string(levels.group));
+  return digest;
+}
+
+uint64_t test_all_levels(Cpu& cpu) {
+  uint64_t digest = 0;
+  for (int choice = 0; choice < 5 * 8; ++choice) {
+    const int kind = choice / 8, bits = std::array{4, 4, 5, 6, 8}[kind];
+    const bool offsets = choice & 2 && kind != 1;
+    Levels levels{
+        bits, 32 << choice % 4, choice & 1 ? 16 : 32, DType(choice % 3), choice % 4 > 0, offsets && choice % 5, offsets,
+        {}};
+    for (int code = 0; code < 16; ++code) levels.table[code] = kind == 1 ? 17 * code - 128 : code - 8;
+    digest = digest * 31 + test_levels(cpu, levels, choice & 4);
+  }
+  return digest;
 }
 
 // Each head page in a buffer of its own, written by the kernel that the decoder uses.
@@ -232,11 +285,13 @@ int main() {
     }
     const uint64_t scans = test_scan(cpu, true) ^ test_scan(cpu, false);
     expect(!cpu.kernels.fused || scans == kScanDigest, cpu, "the same scans as on every other machine");
+    const uint64_t levels = test_all_levels(cpu);
+    expect(!cpu.kernels.fused || levels == kLevelsDigest, cpu, "the same products of levels as on every other machine");
     const uint64_t digest = digest_of_a_model(cpu, 300);
     for (const int chunk : {1, 37}) expect(digest_of_a_model(cpu, chunk) == digest, cpu, "the same bits in chunks");
     expect(!cpu.kernels.fused || digest == kDigest, cpu, "the same bits as on every other machine");
-    std::printf("%s: digests %#018llx, %#018llx\n", name.c_str(), static_cast<unsigned long long>(digest),
-                static_cast<unsigned long long>(scans));
+    std::printf("%s: digests %#018llx, %#018llx, %#018llx\n", name.c_str(), static_cast<unsigned long long>(digest),
+                static_cast<unsigned long long>(scans), static_cast<unsigned long long>(levels));
   }
   std::printf("%d failures\n", failures);
   return failures != 0;

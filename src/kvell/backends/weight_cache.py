@@ -130,8 +130,11 @@ class WeightCache:
             file.write(text + _TAIL.pack(len(text), _checksum([text]), _MAGIC))
             file.flush()  # no fsync: after a power cut, the checksums tell
             os.fchmod(file.fileno(), 0o400)
-            if not self._path(key).exists():
-                Path(name).rename(self._path(key))
+            try:
+                os.link(name, self._path(key))  # of two writers the first wins, so that both map one file
+            except OSError:
+                if not self._path(key).exists():  # some file systems have no links
+                    Path(name).rename(self._path(key))
 
     def _make_room(self, own: Path, size: int) -> None:
         others = [file for file in self.files() if file.path != own]
