@@ -22,8 +22,7 @@ KVELL_INLINE F min(F a, F b) { return X86(min_ps)(a, b); }
 KVELL_INLINE F widen(const Half* source) { return X86(cvtph_ps)(read<HalfRegister>(source)); }
 KVELL_INLINE F widen(const BFloat* source) { return F(I(X86(cvtepu16_epi32)(read<HalfRegister>(source))) << 16); }
 KVELL_INLINE F widen(const int8_t* source) {
-  __m128i bytes = {};
-  std::memcpy(&bytes, source, kRegisterBytes / 4);
+  const __m128i bytes = kRegisterBytes == 64 ? read<__m128i>(source) : __m128i{read<long long>(source), 0};
   return __builtin_convertvector(I(X86(cvtepi8_epi32)(bytes)), F);
 }
 KVELL_INLINE Shorts to_halves(F x) { return Shorts(X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT)); }

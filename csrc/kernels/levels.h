@@ -64,10 +64,24 @@ KVELL_INLINE bool is_cut(const Levels& levels) {
   return kNarrowSums && largest * levels.group > 16 * kRun;
 }
 
+// `quad` is levels plus 128.
+KVELL_INLINE Ints plane_of(Ints quad, int plane) {
+  const int shift = plane ? 0 : 3, mask = (plane ? 7 : 31) * kEveryByte, rest = (plane ? 32 : 16) * kEveryByte;
+  return each([=](I w) { return (w >> shift & mask) + rest; }, quad);
+}
+
+// Prefetches `count` times in the course of a run's quads.
+KVELL_INLINE void prefetch_at(int quad, int count, SpreadPrefetcher& prefetcher) {
+  KVELL_UNROLL
+  for (int i = quad * count / kRunQuads; i < (quad + 1) * count / kRunQuads; ++i) prefetcher.advance();
+}
+
 // Reads a panel run by run.
 template <int Bits>
 class PanelReader {
  public:
+  static constexpr int kPrefetches = 2 * Bits + 4;  // at least as many as a run has cache lines
+
   KVELL_INLINE PanelReader(const Levels& levels, const std::byte* span, int bias)
       : levels_(levels), layout_(layout_of(levels)), span_(span), codes_(span + layout_.codes), bias_(bias) {
     uint8_t table[kRegisterBytes];
@@ -91,6 +105,8 @@ class PanelReader {
       return each(join, word(k / 2), word(top_word(Bits, k)));
     }
   }
+
+  KVELL_INLINE Ints quad(int k, int column, int plane) const { return plane_of(quad(k, column), plane); }
 
   // `group` counts within the run.
   KVELL_INLINE Vec scale(int group, int column) const { return factor(0, levels_.steps, layout_.steps, group, column); }
@@ -128,6 +144,7 @@ struct StagedRun {
 };
 
 struct StagedReader {
+  static constexpr int kPrefetches = kRunQuads;
   const StagedRun* run;
 
   KVELL_INLINE Ints quad(int k, int column, int plane = 0) const { return run->quads[plane][k][column / kLanes]; }
@@ -137,17 +154,20 @@ struct StagedReader {
 };
 
 template <int Bits>
-void stage(const Levels& levels, const std::byte* span, int runs, bool cut, StagedRun* staged) {
+void stage(const Levels& levels, const std::byte* span, int runs, bool cut, SpreadPrefetcher& shared_prefetcher,
+           StagedRun* staged) {
+  SpreadPrefetcher prefetcher = shared_prefetcher;
   PanelReader<Bits> reader(levels, span, cut ? 128 : kLevelBias);
   for (StagedRun* end = staged + runs; staged < end; ++staged, reader.next_run()) {
     KVELL_UNROLL
     for (int c = 0; c < 2; ++c) {
       KVELL_UNROLL
       for (int k = 0; k < kRunQuads; ++k) {
+        prefetch_at(k, Bits, prefetcher);
         const Ints quad = staged->quads[0][k][c] = reader.quad(k, c * kLanes);
         if (!kNarrowSums || !cut) continue;
-        staged->quads[0][k][c] = each([](I w) { return (w >> 3 & 31 * kEveryByte) + 16 * kEveryByte; }, quad);
-        staged->quads[kNarrowSums][k][c] = each([](I w) { return (w & 7 * kEveryByte) + 32 * kEveryByte; }, quad);
+        staged->quads[0][k][c] = plane_of(quad, 0);
+        staged->quads[kNarrowSums][k][c] = plane_of(quad, 1);
       }
       for (int group = 0; group < (levels.group == kRun ? 1 : 2); ++group) {
         staged->scales[group][c] = reader.scale(group, c * kLanes);
@@ -155,14 +175,15 @@ void stage(const Levels& levels, const std::byte* span, int runs, bool cut, Stag
       }
     }
   }
+  shared_prefetcher = prefetcher;
 }
 
 // Carries on the sums in `out` over some runs. A run has so many Groups.
-template <int Rows, int Width, int Groups, int Planes, class Reader, class Ahead>
+template <int Rows, int Width, int Groups, int Planes, class Reader>
 __attribute__((noinline)) void level_tile(Reader reader, int column, bool offsets, const ActivationRun* x, int stride,
-                                          int runs, Ahead& shared_prefetcher, float* out) {
+                                          int runs, SpreadPrefetcher& shared_prefetcher, float* out) {
   constexpr int kGroupQuads = kRunQuads / Groups;
-  Ahead prefetcher = shared_prefetcher;
+  SpreadPrefetcher prefetcher = shared_prefetcher;
   Vec sums[Rows][Width];
   for_each_sum<Rows, Width>([&](int r, int c)
                                 KVELL_LAMBDA { sums[r][c] = load(out + r * kPanel + column + c * kLanes); });
@@ -170,14 +191,13 @@ __attribute__((noinline)) void level_tile(Reader reader, int column, bool offset
     KVELL_UNROLL
     for (int group = 0; group < Groups; ++group) {
       const int part = Groups == 1 ? 2 : group;
-      Ints totals[Rows][Width];
-      KVELL_UNROLL
-      for (int plane = 0; plane < Planes; ++plane) {
+      Ints totals[Rows][Width] = {};
+      _Pragma("GCC unroll 1") for (int plane = 0; plane < Planes; ++plane) {
         Ints dots[Rows][Width];
         for_each_sum<Rows, Width>([&](int r, int c) KVELL_LAMBDA { dots[r][c] = splat(x[r * stride].start[part]); });
         KVELL_UNROLL
         for (int k = group * kGroupQuads; k < (group + 1) * kGroupQuads; ++k) {
-          prefetcher.advance(k);
+          prefetch_at(k, Reader::kPrefetches, prefetcher);
           Ints weights[Width];
           KVELL_UNROLL
           for (int c = 0; c < Width; ++c) {
@@ -191,7 +211,7 @@ __attribute__((noinline)) void level_tile(Reader reader, int column, bool offset
         }
         for_each_sum<Rows, Width>([&](int r, int c) KVELL_LAMBDA {
           const Ints total = each([](I sum) { return dot_finish(sum); }, dots[r][c]);
-          totals[r][c] = plane ? each([](I high, I low) { return high * 8 + low; }, totals[r][c], total) : total;
+          totals[r][c] = each([](I high, I low) { return high * 8 + low; }, totals[r][c], total);
         });
       }
       Vec factors[Width];
@@ -212,15 +232,6 @@ __attribute__((noinline)) void level_tile(Reader reader, int column, bool offset
   shared_prefetcher = prefetcher;
 }
 
-// Prefetches at `Count` of a run's quads.
-template <class Ahead, int Count>
-struct Paced : Ahead {
-  KVELL_INLINE void advance(int k) {
-    KVELL_UNROLL
-    for (int i = k * Count / kRunQuads; i < (k + 1) * Count / kRunQuads; ++i) Ahead::advance();
-  }
-};
-
 template <class Body>
 KVELL_INLINE void with_bits(int bits, Body body) {
   if (bits == 4) return body.template operator()<4>();
@@ -230,23 +241,22 @@ KVELL_INLINE void with_bits(int bits, Body body) {
 }
 
 // One row gains nothing from staging, so it takes its operands straight from the panel.
-template <int Groups>
+template <int Groups, int Planes>
 void multiply_one_row(const PanelProduct& product) {
   const Levels& levels = *product.levels;
   const size_t run_bytes = layout_of(levels).bytes / (levels.span / kRun);
   alignas(64) float sums[1][kPanel] = {};
   with_bits(levels.bits, [&]<int Bits>() KVELL_LAMBDA {
-    constexpr int kPrefetches = 2 * Bits + 2 * Groups;
-    Paced<SpreadPrefetcher, kPrefetches> prefetcher{
-        {{uintptr_t(product.panel) + kPrefetchLead, divide_up(run_bytes, kPrefetches)}}};
-    level_tile<1, 2, Groups, 1>(PanelReader<Bits>(levels, product.panel, kLevelBias), 0, has_offset(levels),
-                                reinterpret_cast<const ActivationRun*>(product.input), 0, product.runs, prefetcher,
-                                sums[0]);
+    SpreadPrefetcher prefetcher{
+        {uintptr_t(product.panel) + kPrefetchLead, divide_up(run_bytes, Planes * PanelReader<Bits>::kPrefetches)}};
+    level_tile<1, 2, Groups, Planes>(PanelReader<Bits>(levels, product.panel, Planes == 2 ? 128 : kLevelBias), 0,
+                                     has_offset(levels), reinterpret_cast<const ActivationRun*>(product.input), 0,
+                                     product.runs, prefetcher, sums[0]);
   });
   finish_rows(product, 0, 1, sums);
 }
 
-// While the tiles pass over some staged runs, they share out the prefetching of as many later ones.
+// Staging some runs and the tiles' passes over them share out the prefetching of as many later ones.
 template <int Groups, int Planes>
 void multiply_staged(const PanelProduct& product) {
   const Levels& levels = *product.levels;
@@ -261,9 +271,10 @@ void multiply_staged(const PanelProduct& product) {
     for (int run = 0; run < product.runs; run += kStagedRuns) {
       const int runs = min(kStagedRuns, product.runs - run);
       const std::byte* span = product.panel + run * run_bytes;
-      with_bits(levels.bits, [&]<int Bits>() KVELL_LAMBDA { stage<Bits>(levels, span, runs, Planes == 2, staged); });
-      Paced<SpreadPrefetcher, kRunQuads> prefetcher{
-          {{uintptr_t(span) + kStagedRuns * run_bytes, divide_up(run_bytes, passes * kRunQuads)}}};
+      SpreadPrefetcher prefetcher{
+          {uintptr_t(span) + kStagedRuns * run_bytes, divide_up(run_bytes, 2 * levels.bits + passes * kRunQuads)}};
+      with_bits(levels.bits,
+                [&]<int Bits>() KVELL_LAMBDA { stage<Bits>(levels, span, runs, Planes == 2, prefetcher, staged); });
       for_each_tile<kLevelRows>(rows, [&]<int Rows>(int first) KVELL_LAMBDA {
         constexpr int Width = tile_width(Rows, kLevelSums);
         const auto* x = reinterpret_cast<const ActivationRun*>(product.input) + size_t(top + first) * stride + run;
@@ -280,10 +291,9 @@ void multiply_staged(const PanelProduct& product) {
 
 void multiply_levels(const PanelProduct& product) {
   with_constant<2>(kRun / product.levels->group, [&]<int Groups>() KVELL_LAMBDA {
-    if constexpr (kNarrowSums) {
-      if (is_cut(*product.levels)) return multiply_staged<Groups, 2>(product);
-    }
-    product.rows == 1 ? multiply_one_row<Groups>(product) : multiply_staged<Groups, 1>(product);
+    with_constant<1 + kNarrowSums>(1 + is_cut(*product.levels), [&]<int Planes>() KVELL_LAMBDA {
+      product.rows == 1 ? multiply_one_row<Groups, Planes>(product) : multiply_staged<Groups, Planes>(product);
+    });
   });
 }
 
