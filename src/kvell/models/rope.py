@@ -12,7 +12,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvell.errors import ModelError
 from kvell.models.settings import Settings, is_number
 from kvell.program.blocks import Floats, Rope
 
@@ -66,7 +65,7 @@ def read_rope(config: Settings, head_dim: int, context_length: int, served_conte
         periods = (np.float64(np.float32(base)) ** exponents.astype(np.float64)).astype(np.float32)
         rope = _KINDS[kind](periods, _Scaling(scaling, base, trained_length, context_length, served_context))
     if not (np.isfinite(rope.frequencies).all() and rope.frequencies.all() and math.isfinite(rope.gain)):
-        raise ModelError(f"{config.path}: the RoPE frequencies do not fit float32; correct rope_theta or its scaling")
+        raise config.error("the RoPE frequencies do not fit float32; correct rope_theta or its scaling")
     return Rope(np.pad(rope.frequencies, (0, (head_dim - turning) // 2))) if whole else rope
 
 

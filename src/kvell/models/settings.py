@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,8 @@ class Settings:
     values: dict[str, Any]
     prefix: str = ""  # the enclosing keys, for messages
     _read: set[str] = field(default_factory=set, compare=False)  # keys, with their prefixes
+    # If the values were translated from another format: what the file calls each key.
+    own_names: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     @classmethod
     def read(cls, path: Path) -> Settings:
@@ -67,21 +70,26 @@ class Settings:
 
     def with_defaults(self, **defaults: object) -> Settings:
         """Fills keys that the file leaves out. A null stays."""
-        return Settings(self.path, defaults | self.values, self.prefix, self._read)
+        return replace(self, values=defaults | self.values)
 
     def with_values(self, **values: object) -> Settings:
-        return Settings(self.path, self.values | values, self.prefix, self._read)
+        return replace(self, values=self.values | values)
 
     def was_read(self, key: str) -> bool:
         return self.prefix + key in self._read
 
+    def error(self, message: str) -> ModelError:
+        """Keys in the message are spelled as the file has them."""
+        spelled = re.sub(r"\w+", lambda word: self.own_names.get(word[0], word[0]), message)
+        return ModelError(f"{self.path}: {spelled}")
+
     def invalid(self, key: str, expected: str) -> ModelError:
         found = brief(self.values[key]) if key in self else "missing"
-        return ModelError(f"{self.path}: {self.prefix}{key} is {found}; it must be {expected}")
+        return self.error(f"{self.prefix}{key} is {found}; it must be {expected}")
 
     def unsupported(self, key: str, supported: str) -> ModelError:
         option = f"{self.prefix}{key} {brief(self.values[key])}"
-        return ModelError(f"{self.path}: {option} is not supported; use a model with {supported}")
+        return self.error(f"{option} is not supported; use a model with {supported}")
 
     def get(self, key: str, default: Any, allowed: Callable[[Any], bool], expected: str) -> Any:
         self._read.add(self.prefix + key)
@@ -115,7 +123,7 @@ class Settings:
     def section(self, key: str) -> Settings:
         """The object under `key`, empty when absent."""
         values = self.get(key, {}, lambda value: isinstance(value, dict), "a JSON object")
-        return Settings(self.path, values, f"{self.prefix}{key}.", self._read)
+        return replace(self, values=values, prefix="" if self.own_names else f"{self.prefix}{key}.")
 
 
 def is_number(value: object) -> bool:

@@ -100,3 +100,6 @@ class _Transposed(Stored):
 
     def read(self, rows: slice = ALL) -> NDArray[Any]:
         return np.ascontiguousarray(self.whole.read().T[rows])
+
+    def transposed(self) -> Stored:
+        return self.whole
