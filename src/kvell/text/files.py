@@ -1,4 +1,4 @@
-"""Reading the tokenizer's files in a model folder."""
+"""Reading the tokenizer's files in a model folder, or what a GGUF file has in their place."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from kvell.errors import ModelError
+from kvell.models.gguf.file import Header, read_header
+from kvell.models.gguf.vocabulary import tokenizer_settings
 from kvell.models.settings import Settings, read_bytes
 
 
@@ -23,9 +25,13 @@ def read_optional(path: Path) -> dict[str, Any]:
     return Settings.read(path).values if path.exists() else {}
 
 
-def read_settings(folder: Path) -> dict[str, Any]:
+def read_settings(model: Path | Header) -> dict[str, Any]:
     """tokenizer_config.json, with the gaps filled from the older special_tokens_map.json. Both are optional."""
-    return read_optional(folder / "special_tokens_map.json") | read_optional(folder / "tokenizer_config.json")
+    if isinstance(model, Header):
+        return tokenizer_settings(model)
+    if model.is_file():
+        return tokenizer_settings(read_header(model))
+    return read_optional(model / "special_tokens_map.json") | read_optional(model / "tokenizer_config.json")
 
 
 def named_tokens(settings: dict[str, Any]) -> dict[str, str]:

@@ -13,6 +13,8 @@ import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
 from kvell.errors import ModelError
+from kvell.models.gguf.file import read_header
+from kvell.models.gguf.vocabulary import CONVERT_AGAIN, tokenizer_json
 from kvell.text.files import listed_tokens, named_tokens, read_optional, read_text
 
 logger = logging.getLogger("kvell")
@@ -25,6 +27,9 @@ _CLASS_IGNORED = ("mistral", "mixtral", "ministral", "granite", "granitemoe", "g
 
 def load_backend(folder: Path, settings: dict[str, Any], rows: float = math.inf) -> tuple[Any, str]:
     """A `tokenizers.Tokenizer`, and the text that it was made from. The model has weights for `rows` ids."""
+    if folder.is_file():  # a GGUF file, which has no files beside it
+        source = tokenizer_json(read_header(folder))
+        return _parse(folder, source, f"; {CONVERT_AGAIN}"), source
     path = folder / "tokenizer.json"
     if not path.exists():
         raise ModelError(
@@ -33,10 +38,7 @@ def load_backend(folder: Path, settings: dict[str, Any], rows: float = math.inf)
             "Kimi's tiktoken.model needs transformers' TikTokenConverter"
         )
     source = read_text(path)
-    try:
-        backend = tokenizers.Tokenizer.from_str(source)
-    except Exception as error:  # the library has no narrower type
-        raise ModelError(f"{path} is not a valid tokenizer: {' '.join(str(error).split()):.200}.") from None
+    backend = _parse(path, source)
     backend.no_truncation()
     backend.no_padding()
     llama = str(settings.get("tokenizer_class")).startswith("LlamaTokenizer")
@@ -61,6 +63,13 @@ def document_of(backend: Any, source: str) -> dict[str, Any]:
         for token, entry in sorted(backend.get_added_tokens_decoder().items())
     ]
     return document | {"added_tokens": added, "truncation": None, "padding": None}
+
+
+def _parse(path: Path, source: str, advice: str = ".") -> Any:
+    try:
+        return tokenizers.Tokenizer.from_str(source)
+    except Exception as error:  # the library has no narrower type
+        raise ModelError(f"{path} is not a valid tokenizer: {' '.join(str(error).split()):.200}{advice}") from None
 
 
 def _add_declared_tokens(backend: Any, folder: Path, settings: dict[str, Any], rows: float) -> None:

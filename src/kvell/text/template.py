@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvell.errors import KvellError, ModelError, RequestError
+from kvell.models.gguf.file import Header
 from kvell.text.files import named_tokens, read_settings, read_text
 from kvell.text.messages import normalise
 
@@ -22,14 +23,16 @@ _DEVELOPER_ROLE = re.compile(r"""["']developer["']""")
 class ChatTemplate:
     """A model's chat template. A missing or broken one fails only `render`, so that completions still work."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, model: Path | Header) -> None:
+        """`model` is a folder, a GGUF file, or the header of one that need not be on this machine."""
         self._sources: dict[str, str] = {}
         self._compiled: dict[str, Template] = {}
         self._why_missing = "This model has no chat template; send a completion request instead."
         try:
-            settings = read_settings(folder)
+            settings = read_settings(model)
             self._special_tokens = named_tokens(settings)
-            self._sources = _sources_in_files(folder) or _sources_in_settings(settings)
+            in_files = _sources_in_files(model) if isinstance(model, Path) and model.is_dir() else {}
+            self._sources = in_files or _sources_in_settings(settings)
         except ModelError as error:
             self._why_missing = f"This model's chat template is unusable: {error}"
 

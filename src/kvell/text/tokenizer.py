@@ -1,4 +1,4 @@
-"""Text to token ids and back, as the model's tokenizer.json defines it."""
+"""Text to token ids and back, as the model's tokenizer.json or GGUF file defines it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ _CHARACTER_OF_BYTE = {byte: character for character, byte in _BYTE_OF_CHARACTER.
 
 
 class Tokenizer:
-    """A model's tokenizer. Any thread may use it. Raises `ModelError` if its files are missing or broken."""
+    """A model's tokenizer, from its folder or GGUF file. Any thread may use it.
+
+    Raises `ModelError` if its files are missing or broken.
+    """
 
     def __init__(self, folder: Path, rows: float = math.inf) -> None:
         """`rows` is the number of ids that the model has weights for, which adding tokens does not raise by itself."""
