@@ -92,6 +92,8 @@ def _byte_level(header: Header, ids: dict[str, int], types: np.ndarray) -> dict[
     metadata = header.metadata
     if (name := metadata.text(_KEY + "pre", "default")) == "default":
         raise _damaged(header, f"{_KEY}pre does not say how to split text")
+    if name == "refact" and metadata.text("general.architecture", "") in ("granite", "granitemoe"):
+        name = "gpt-2"  # the converter's probe text misses that Granite 3 leaves a space with the digits after it
     if not (splitting := SPLITTINGS.get(name)):
         raise metadata.unsupported(_KEY + "pre", f"one of {', '.join(sorted(SPLITTINGS))}, or its safetensors")
     if name == "kimi-k2" and _KEY + "merges" not in header.arrays:  # tiktoken merges in the order of ids
@@ -193,8 +195,7 @@ def _types(header: Header, tokens: Sequence[str]) -> np.ndarray:
         raise _damaged(header, f"a token has the unknown type {stray[0]}")
     named = [token for token in _ids(header, "bos", "eos", "eot", "eom") if _MARKER.fullmatch(tokens[token])]
     types[named + [token for token, text in enumerate(tokens) if text in _ENDS]] = _CONTROL
-    added = np.flatnonzero(types != _NORMAL).tolist()
-    types[[token for token in added if tokens[token] == f"[PAD{token}]"]] = _UNUSED
+    types[[token for token, text in enumerate(tokens) if "[PAD" in text and text == f"[PAD{token}]"]] = _UNUSED
     return types
 
 
