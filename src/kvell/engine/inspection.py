@@ -11,6 +11,7 @@ from kvell.engine.options import EngineOptions
 from kvell.engine.sizing import pool_pages, step_limits
 from kvell.errors import OptionError
 from kvell.models.families import Description
+from kvell.models.gguf.file import Header
 from kvell.models.survey import survey
 from kvell.program.blocks import Program
 from kvell.program.layout import PageLayout
@@ -70,8 +71,8 @@ def inspect_model(name: str, free_memory: int) -> Report:
     )
 
 
-def _dialect(folder: Path) -> Dialect | None:
-    template = ChatTemplate(folder)
+def _dialect(model: Path | Header) -> Dialect | None:
+    template = ChatTemplate(model)
     return Dialect(template) if template.source(for_tools=True) else None
 
 

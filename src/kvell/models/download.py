@@ -97,7 +97,9 @@ class Repository:
             return [SINGLE_FILE], {}
         name, index = self.model_id, read_index(self.fetch(INDEX_FILE)) if INDEX_FILE in self.offered else {}
         if not (weights := set(index.values() or numbered_shards(self.offered, name))):
-            raise ModelError(f"{name} has no {SINGLE_FILE} or shards of it; use a copy with safetensors weights")
+            raise ModelError(
+                f"{name} has no {SINGLE_FILE} or shards of it; use a copy with safetensors or GGUF weights"
+            )
         if absent := weights - self.offered.keys():
             raise ModelError(f"{name} lacks {min(absent)}, which its {INDEX_FILE} names; use a complete copy")
         return sorted(weights), index
@@ -117,7 +119,9 @@ def _explain(error: BaseException, cache: Path) -> str:
         if isinstance(cause, errors.GatedRepoError):
             return "it is gated; accept its licence on huggingface.co and set HF_TOKEN"
         if isinstance(cause, errors.EntryNotFoundError) and status == 404:
-            return f"it has no {CONFIG_FILE}; use a model in the transformers format, with safetensors weights"
+            return (
+                f"it has no {CONFIG_FILE}; use a model in GGUF, or in the transformers format with safetensors weights"
+            )
         if status == 403:  # such as a fine-grained token that may not read gated repositories
             said = " ".join(str(getattr(cause, "server_message", None) or "no reason").split())
             return f"the Hub refused access ({said!r:.400}); check the permissions of HF_TOKEN"

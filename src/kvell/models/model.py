@@ -1,4 +1,4 @@
-"""A model folder, read and checked."""
+"""A model's folder or GGUF file, read and checked."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from pathlib import Path
 from kvell.models.checkpoint import Checkpoint
 from kvell.models.families import Description, check_config, describe
 from kvell.models.generation import read_eos_token_ids, read_generation_config, read_sampling_defaults
+from kvell.models.gguf.reader import Gguf, open_gguf
 from kvell.models.layout import read_config, refuse_adapter
-from kvell.models.settings import unreadable
+from kvell.models.settings import Settings, unreadable
 from kvell.program.blocks import Program
 
 logger = logging.getLogger("kvell")
@@ -20,7 +21,7 @@ logger = logging.getLogger("kvell")
 
 @dataclass(frozen=True)
 class Model:
-    folder: Path
+    folder: Path  # or the GGUF file; of several, the first
     program: Program
     context_length: int
     eos_token_ids: frozenset[int]
@@ -36,12 +37,16 @@ def load_model(folder: str | Path, served_context: int | None = None) -> Model:
     """
     folder = Path(folder)
     try:
-        refuse_adapter(folder)
-        check_config(read_config(folder))
-        weights = Checkpoint(folder)
-        description = describe(read_config(folder), weights, served_context)
-        weights.refuse_unused()
-        model = model_of(folder, description)
+        if gguf := open_gguf(folder):
+            description = gguf.describe(served_context)
+            model = model_of_gguf(gguf, description)
+        else:
+            refuse_adapter(folder)
+            check_config(read_config(folder))
+            weights = Checkpoint(folder)
+            description = describe(read_config(folder), weights, served_context)
+            weights.refuse_unused()
+            model = model_of(folder, description)
     except OSError as error:
         raise unreadable(Path(error.filename or folder), error) from error
     if description.text_only:
@@ -57,12 +62,23 @@ def _note_text_only(folder: Path) -> None:
 def model_of(folder: Path, description: Description) -> Model:
     """Adds the folder's generation config."""
     generation = read_generation_config(folder)
+    ends = read_eos_token_ids(generation, description.config, description.program.vocab_size)
+    return _model(folder, description, ends, [generation])
+
+
+def model_of_gguf(gguf: Gguf, description: Description) -> Model:
+    return _model(gguf.header.path, description, gguf.end_tokens(description.program.vocab_size), gguf.generation())
+
+
+def _model(folder: Path, description: Description, ends: frozenset[int], generation: list[Settings]) -> Model:
+    """A later generation config overrides an earlier one."""
+    limits = [each.count("max_new_tokens") for each in generation if "max_new_tokens" in each]
     return Model(
         folder=folder,
         program=description.program,
         context_length=description.context_length,
-        eos_token_ids=read_eos_token_ids(generation, description.config, description.program.vocab_size),
-        sampling_defaults=read_sampling_defaults(generation),
-        max_new_tokens=generation.count("max_new_tokens") if "max_new_tokens" in generation else None,
+        eos_token_ids=ends,
+        sampling_defaults={key: value for each in generation for key, value in read_sampling_defaults(each).items()},
+        max_new_tokens=limits[-1] if limits else None,
         drafting_head=description.drafting_head,
     )

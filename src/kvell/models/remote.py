@@ -11,7 +11,7 @@ from kvell.models.checkpoint import Headers, read_indexed, read_unindexed
 from kvell.models.download import Repository
 from kvell.models.tensors import Tensor, parse_header
 
-_CONNECTIONS = 8  # large models have over a hundred shards
+CONNECTIONS = 8  # large models have over a hundred shards
 _CHUNK_BYTES = 1 << 16
 
 
@@ -22,14 +22,14 @@ def remote_headers(repository: Repository) -> Headers:
 
     def header(file: str) -> dict[str, Tensor]:
         url = hf_hub_url(repository.model_id, file, revision=repository.commit)
-        return parse_header(place / file, repository.offered[file], partial(_opening, url))
+        return parse_header(place / file, repository.offered[file], partial(opening, url))
 
-    with ThreadPoolExecutor(_CONNECTIONS) as pool:
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
         header_of = dict(zip((place / file for file in files), pool.map(header, files), strict=True)).__getitem__
     return Headers(place, read_indexed(place, index, header_of) if index else read_unindexed(place, files, header_of))
 
 
-def _opening(url: str, size: int) -> bytes:
+def opening(url: str, size: int) -> bytes:
     """A mirror may ignore the range. So it starts at 0, and the connection is dropped once there is enough."""
     from huggingface_hub import constants, get_session
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]

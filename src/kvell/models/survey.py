@@ -11,13 +11,17 @@ from kvell.errors import ModelError
 from kvell.models.checkpoint import Headers
 from kvell.models.download import CONVERT_TOKENIZER, TOKENIZER_FILE, Repository, explained
 from kvell.models.families import Description, describe
-from kvell.models.hub import cache_folder, find_local
+from kvell.models.gguf.file import Header
+from kvell.models.gguf.hub import find_offer
+from kvell.models.gguf.reader import Gguf, open_gguf
+from kvell.models.gguf.vocabulary import tokenizer_json
+from kvell.models.hub import cache_folder, find_local, hub_name
 from kvell.models.layout import file_names, read_config, refuse_adapter
-from kvell.models.model import model_of
+from kvell.models.model import model_of, model_of_gguf
 from kvell.models.remote import remote_headers
 from kvell.models.settings import unreadable
 
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth", ".gguf")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth")
 
 
 @dataclass
@@ -25,7 +29,7 @@ class Survey:
     """Each part is None if a problem kept it from being found."""
 
     problems: list[str] = field(default_factory=list)  # each would stop it from loading
-    folder: Path | None = None  # with the config and the chat template
+    folder: Path | Header | None = None  # with the chat template
     model_type: str | None = None
     description: Description | None = None  # with shapes only
     weights_checked: bool = False  # their headers agree with the config
@@ -45,11 +49,25 @@ class Survey:
 def survey(name: str) -> Survey:
     found = Survey()
     with found.noting():
-        if folder := find_local(name):
-            _survey_folder(found, folder)
+        if not (path := find_local(name)):
+            _survey_hub(found, *hub_name(name))
+        elif gguf := open_gguf(path):
+            _survey_gguf(found, gguf)
         else:
-            _survey_hub(found, name)
+            _survey_folder(found, path)
     return found
+
+
+def _survey_gguf(found: Survey, gguf: Gguf) -> None:
+    with found.noting():
+        found.model_type = gguf.header.metadata.text("general.architecture")
+        found.description = gguf.describe(readable=False)
+        found.weights_checked = True
+    if found.description or "tokenizer.ggml.model" in gguf.header.metadata:  # a projector needs no second problem
+        found.folder = gguf.header
+        tokenizer_json(gguf.header)
+    if found.description:
+        model_of_gguf(gguf, found.description)
 
 
 def _survey_folder(found: Survey, folder: Path) -> None:
@@ -60,12 +78,16 @@ def _survey_folder(found: Survey, folder: Path) -> None:
         raise ModelError(f"{folder} has no {TOKENIZER_FILE}; {CONVERT_TOKENIZER}")
 
 
-def _survey_hub(found: Survey, model_id: str) -> None:
+def _survey_hub(found: Survey, model_id: str, tag: str | None) -> None:
     def headers() -> Headers:
         with explained(model_id, cache_folder()):
             return remote_headers(repository)
 
     with explained(model_id, cache_folder()):
+        if offer := find_offer(model_id, tag):
+            found.download_bytes = sum(offer.sizes.values())
+            _survey_gguf(found, offer.headers())
+            return
         repository, files = Repository(model_id, cache_folder()), list[str]()
         for file in repository.side_files():
             if file != TOKENIZER_FILE:  # it can have tens of megabytes

@@ -56,7 +56,7 @@ ORIGINALS = {
     "granite": ("granite", GAINS),
     "granitemoe": ("granitemoe", GAINS | {"num_experts_per_tok": 2, "num_local_experts": 3}),
     "smollm3": ("smollm3", {"no_rope_layers": [0, 1]}),
-    "chatglm": ("glm", {"head_dim": 8}),
+    "chatglm": ("glm", {"head_dim": 8, "num_attention_heads": 2, "rms_norm_eps": 1e-5}),
     "glm4": ("glm4", {"head_dim": 8}),
     "phi3": (
         "phi3",

@@ -50,7 +50,11 @@ _SIGMOID: Keys = {
     "norm_topk_prob": "expert_weights_norm",
 }
 _LATENT: Keys = {**_SIGMOID, "q_lora_rank": "attention.q_lora_rank", "kv_lora_rank": "attention.kv_lora_rank"}
-_GEMMA: Keys = {**_SIZES, "final_logit_softcapping": "final_logit_softcapping", "hidden_activation": "hidden_activation"}
+_GEMMA: Keys = {
+    **_SIZES,
+    "final_logit_softcapping": "final_logit_softcapping",
+    "hidden_activation": "hidden_activation",
+}
 _GEMMA4: Keys = {
     **_GEMMA,
     **_EXPERTS,

@@ -89,7 +89,9 @@ def inputs_first(site: Site, shape: Shape) -> Stored:
 def alternating(site: Site, shape: Shape) -> Stored:
     """The same, with a row of the gate and a row of `up` in turns."""
     count, inputs, size = shape[0], shape[1], shape[2] // 2
-    halves = [half.get((count, size, inputs)).split([size] * count) for half in (site, site.beside("ffn_up_exps.weight"))]
+    halves = [
+        half.get((count, size, inputs)).split([size] * count) for half in (site, site.beside("ffn_up_exps.weight"))
+    ]
     turns = np.arange(2 * size).reshape(2, size).T.ravel()
     return joined([joined(pair, turns).transposed() for pair in zip(*halves, strict=True)])
 

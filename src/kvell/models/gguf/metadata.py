@@ -72,7 +72,8 @@ class Metadata:
         self._names = {*header.tensors, *header.unknown_types}
         self._in_layers = {name.split(".", 2)[-1] for name in self._names if name.startswith("blk.")}
 
-        if (self.blocks := self.keys.count("block_count")) > MOST_LAYERS:
+        self.blocks = self.keys.count("block_count")
+        if self.blocks > MOST_LAYERS:
             raise self.keys.invalid("block_count", f"at most {MOST_LAYERS}")
         if (heads := self.keys.count("nextn_predict_layers", 0, minimum=0)) >= self.blocks:
             raise self.keys.invalid("nextn_predict_layers", f"less than {self._prefix}block_count")

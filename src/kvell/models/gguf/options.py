@@ -18,7 +18,10 @@ _GEMMA3_STRETCHED, _GEMMA3_27B = (34, 48, 62), 62
 
 
 def embedding(file: Metadata) -> None:
-    file.values |= {"vocab_size": file.shape("token_embd.weight", 2)[0], "tie_word_embeddings": not file.has("output.weight")}
+    file.values |= {
+        "vocab_size": file.shape("token_embd.weight", 2)[0],
+        "tie_word_embeddings": not file.has("output.weight"),
+    }
     file.values |= {"attention_bias": file.has("attn_q.bias", "attn_qkv.bias"), "mlp_bias": file.has("ffn_up.bias")}
 
 
@@ -69,7 +72,12 @@ def _scaling(file: Metadata, pairs: int) -> dict[str, Any]:
         if found["rope_type"] != "default" and factor != 1:
             raise file.keys.unsupported("rope.scaling.factor", "either that or the tensor rope_freqs")
         factors = file.factors("rope_freqs.weight", pairs)
-        return found | {"rope_type": "longrope", "attention_factor": 1.0, "long_factor": factors, "short_factor": factors}
+        return found | {
+            "rope_type": "longrope",
+            "attention_factor": 1.0,
+            "long_factor": factors,
+            "short_factor": factors,
+        }
     if found["rope_type"] == "yarn":
         found |= {usual: file.take(usual, f"rope.scaling.{key}") for usual, key in _YARN.items()}
         found["truncate"] = file.keys.flag("rope.scaling.yarn_truncate", True)
@@ -137,7 +145,10 @@ def gemma4(file: Metadata) -> None:
     turning = sum(factor < _STILL for factor in factors)
     if {*factors[:turning]} != {1}:
         raise ModelError(f"{keys.path}: rope_freqs.weight scales Gemma 4's RoPE; use a model with proportional RoPE")
-    full = {"rope_theta": keys.positive("rope.freq_base", 1e6), "partial_rotary_factor": (2 * turning + 0.5) / widths[0]}
+    full = {
+        "rope_theta": keys.positive("rope.freq_base", 1e6),
+        "partial_rotary_factor": (2 * turning + 0.5) / widths[0],
+    }
     sliding = {"rope_theta": keys.positive("rope.freq_base_swa", 1e4)}
     values["rope_parameters"] = {"full_attention": full | {"rope_type": "proportional"}, "sliding_attention": sliding}
     file.credit("rope_theta", "rope.freq_base")
@@ -158,7 +169,9 @@ def sigmoid_routing(file: Metadata) -> None:
     if file.has("exp_probs_b.bias") or "expert_gating_func" in file.keys:
         file.require("expert_gating_func", _SIGMOID, "experts under a sigmoid router, as in DeepSeek-V3")
     elif file.values.get("n_routed_experts") and file.has("ffn_gate_inp.weight"):
-        raise file.keys.invalid("expert_gating_func", f"{_SIGMOID}, since DeepSeek-V2's softmax router is not supported")
+        raise file.keys.invalid(
+            "expert_gating_func", f"{_SIGMOID}, since DeepSeek-V2's softmax router is not supported"
+        )
 
 
 def glm4_moe(file: Metadata) -> None:

@@ -138,7 +138,9 @@ QWEN3_5: Sources = {
 GRANITE: Sources = {
     **LLAMA,
     **_mamba("mamba", "mamba_n_groups"),
-    "shared_mlp.gate_up_proj": [Source(f"ffn_gate{end}", layouts.followed_by(f"ffn_up{end}")) for end in ("_shexp", "")],
+    "shared_mlp.gate_up_proj": [
+        Source(f"ffn_gate{end}", layouts.followed_by(f"ffn_up{end}")) for end in ("_shexp", "")
+    ],
     "shared_mlp.down_proj": ["ffn_down_shexp", "ffn_down"],
 }
 NEMOTRON: Sources = {

@@ -48,7 +48,9 @@ class _Joined(Stored):
         return values
 
     def pick(self, numbers: range | Numbers) -> Stored:
-        wanted = self.numbers[slice(numbers.start, numbers.stop, numbers.step) if isinstance(numbers, range) else numbers]
+        wanted = self.numbers[
+            slice(numbers.start, numbers.stop, numbers.step) if isinstance(numbers, range) else numbers
+        ]
         first, last = self.starts.searchsorted([wanted.min(), wanted.max()], "right") - 1
         if first != last:
             return replace(self, shape=(len(wanted), self.width), numbers=wanted)

@@ -1,0 +1,95 @@
+"""A GGUF model as the config, weights and generation config that a folder would have."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from kvell.errors import ModelError
+from kvell.models.families import Description, describe
+from kvell.models.gguf import ollama, options
+from kvell.models.gguf.architectures import ARCHITECTURES, SPELLINGS
+from kvell.models.gguf.file import Header
+from kvell.models.gguf.metadata import Metadata, tidied
+from kvell.models.gguf.names import only_model
+from kvell.models.gguf.splits import read_model_header
+from kvell.models.gguf.vocabulary import end_token_ids
+from kvell.models.gguf.weights import TOWERS, WeightHeaders, Weights
+from kvell.models.settings import Settings
+
+_ARCHITECTURE = "general.architecture"
+_PROJECTOR = "a projector for images or sound", "name the model's own file, which has no mmproj in its name"
+# By `general.type`, or for early projectors by architecture.
+_NOT_MODELS = {
+    "adapter": ("a LoRA adapter, which Kvell cannot apply", "merge it into its base model with llama-export-lora"),
+    "imatrix": ("an importance matrix", "name a file that was quantised with it"),
+    "controlvector": ("a control vector", "name the model's own file"),
+    **dict.fromkeys(("mmproj", "projector", "clip-vision", "clip"), _PROJECTOR),
+}
+_SAME = ("top_k", "top_p", "min_p")
+_SAMPLING = {key: key for key in _SAME} | {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
+_PARAMETERS = {key: key for key in (*_SAME, "temperature")} | {"repetition_penalty": "repeat_penalty"}
+
+
+class Gguf(NamedTuple):
+    header: Header  # of all parts
+    parameters: Settings | None = None  # Ollama's
+
+    def describe(self, served_context: int | None = None, readable: bool = True) -> Description:
+        """Unless `readable`, nothing but the header is read, and the program has only shapes. Raises `ModelError`."""
+        weights = self._weights(readable)
+        description = describe(weights.config, weights, served_context)
+        if description.refusal:
+            raise description.refusal
+        weights.refuse_unused()
+        return description._replace(text_only=any(name.startswith(TOWERS) for name in self.header.tensors))
+
+    def _weights(self, readable: bool) -> Weights:
+        metadata = self.header.metadata
+        for key in ("general.type", _ARCHITECTURE):
+            if other := _NOT_MODELS.get(metadata.text(key, "")):
+                raise ModelError(f"{self.header.path} is no model but {other[0]}; {other[1]}")
+        if (name := metadata.text(_ARCHITECTURE)) not in ARCHITECTURES:
+            raise metadata.unsupported(_ARCHITECTURE, f"one of these architectures: {', '.join(ARCHITECTURES)}")
+        architecture = ARCHITECTURES[name]
+        file = Metadata(self.header, name, SPELLINGS, readable)
+        file.keys = file.keys.with_defaults(**architecture.implied)
+        file.values |= {"model_type": architecture.model_type, **architecture.fixed}
+        for config_key, key in architecture.keys.items():
+            file.copy(config_key, *((key,) if isinstance(key, str) else key))
+        for step in (options.embedding, *architecture.steps):
+            step(file)
+        file.refuse_unread()
+        kind = Weights if readable else WeightHeaders
+        return kind(self.header, file.config(), architecture.sources, file.read_tensors)
+
+    def generation(self) -> list[Settings]:
+        """Each overrides those before it."""
+        found = [_renamed(self.header.metadata, {key: f"general.sampling.{own}" for key, own in _SAMPLING.items()})]
+        if self.parameters:
+            unlimited = self.parameters.count("num_predict", 0, minimum=-2) <= 0
+            found.append(
+                _renamed(self.parameters, _PARAMETERS | ({} if unlimited else {"max_new_tokens": "num_predict"}))
+            )
+        return found
+
+    def end_tokens(self, rows: int) -> frozenset[int]:
+        """A missing vocabulary is for the tokenizer to report."""
+        listed = end_token_ids(self.header) if "tokenizer.ggml.tokens" in self.header.arrays else []
+        return frozenset(token for token in listed if token < rows)
+
+
+def open_gguf(path: Path) -> Gguf | None:
+    """`path` is a GGUF file of any name, a manifest of Ollama's, or a folder. None if it is another kind of folder."""
+    if path.is_dir():
+        file = only_model(path)
+        return Gguf(read_model_header(file)) if file else None
+    if ollama.is_manifest(path):
+        layers = ollama.read_manifest(path)
+        return Gguf(read_model_header(layers.model), layers.parameters)
+    return Gguf(read_model_header(path)) if path.is_file() or path.suffix == ".gguf" else None
+
+
+def _renamed(source: Settings, names: Mapping[str, str]) -> Settings:
+    return Settings(source.path, {key: tidied(source.values.get(own)) for key, own in names.items()}, own_names=names)

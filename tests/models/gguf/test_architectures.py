@@ -1,0 +1,69 @@
+"""Files that llama.cpp's converter wrote, against the safetensors that it was given."""
+
+from dataclasses import fields, is_dataclass
+
+import numpy as np
+import pytest
+
+from kvell.backends.cpu import CpuBackend
+from kvell.models import load_model
+from kvell.models.gguf.architectures import ARCHITECTURES
+from kvell.models.gguf.file import read_header
+from kvell.models.survey import survey
+from kvell.program.weights import widened
+from tests.backends import test_cpu
+from tests.models.gguf.files import SAMPLES
+from tests.models.gguf.originals import ORIGINALS, SIZES, write_original
+
+
+def assert_same(one, other, place="program"):
+    """Two programs, whatever their weights' types. Only the last bits of RoPE and of decay rates may differ."""
+    if hasattr(one, "read"):
+        assert one.shape == other.shape, place
+        np.testing.assert_array_equal(widened(one.read()), widened(other.read()), place)
+    elif is_dataclass(one):
+        assert type(one) is type(other), place
+        for field in fields(one):
+            assert_same(getattr(one, field.name), getattr(other, field.name), f"{place}.{field.name}")
+    elif isinstance(one, tuple):
+        for number, pair in enumerate(zip(one, other, strict=True)):
+            assert_same(*pair, f"{place}[{number}]")
+    elif isinstance(one, np.ndarray | float):
+        np.testing.assert_allclose(one, other, rtol=1e-6, err_msg=place, strict=True)
+    else:
+        assert one == other, place
+
+
+def logprobs(program, quant="none"):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(test_cpu, "TOKENS", test_cpu.TOKENS % SIZES["vocab_size"])
+        return np.array([logprob for _, logprob, _ in test_cpu.score(CpuBackend(program, quant, 1), [600])])
+
+
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_a_converted_model_is_its_original(name, tmp_path):
+    converted, original = load_model(SAMPLES / f"{name}.gguf"), load_model(write_original(name, tmp_path))
+    assert_same(converted.program, original.program)
+    assert_same(converted.drafting_head(), original.drafting_head(), "head")
+    assert converted.context_length == original.context_length or name == "chatglm"  # whose converter drops it
+    np.testing.assert_allclose(logprobs(converted.program), logprobs(original.program), atol=2e-3)
+
+
+def test_every_architecture_has_a_sample_and_some_have_heads():
+    covered = {read_header(SAMPLES / f"{name}.gguf").metadata.text("general.architecture") for name in ORIGINALS}
+    assert ARCHITECTURES.keys() - covered == {"gptoss", "glm4moelite"}  # Ollama's names
+    with_heads = {name.split("-")[0] for name in ORIGINALS if load_model(SAMPLES / f"{name}.gguf").drafting_head()}
+    assert with_heads == {"deepseek2", "glm4moe", "qwen35", "qwen35moe", "qwen3next"}
+
+
+def test_longropes_factors_follow_the_served_context(tmp_path):
+    short, long = (load_model(SAMPLES / "phi3.gguf", context).program for context in (128, 129))
+    assert_same(short, load_model(write_original("phi3", tmp_path), 128).program)
+    assert (short.attending[0].rope.frequencies != long.attending[0].rope.frequencies).any()
+
+
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_the_header_alone_describes_it(name, monkeypatch):
+    monkeypatch.delattr("kvell.models.tensors.mmap")
+    found = survey(str(SAMPLES / f"{name}.gguf"))
+    assert found.weights_checked and all("tokenizer" in problem for problem in found.problems)
