@@ -13,6 +13,7 @@ import numpy as np
 
 from kvell.errors import ModelError
 from kvell.models.layout import INDEX_FILE, MERGE_FIRST, SINGLE_FILE, file_names, lacking, numbered_shards
+from kvell.models.quantized.module import Reader
 from kvell.models.settings import FETCH_AGAIN, Settings, brief
 from kvell.models.tensors import Tensor, read_header
 from kvell.models.views import Stored
@@ -29,6 +30,7 @@ _WRAPPERS = re.compile(
 _ADAPTER_PART = re.compile(r"\.(?:lora_\w+|base_layer|modules_to_save|original_module)\b")
 _LANGUAGE_MODEL = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?")
 _BODY = ("embed_tokens.", "layers.", "norm.")
+_QUANTIZED_PARTS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "scales")
 _LARGEST_OUTLINE, _TENSOR_COST = 1 << 27, 200  # in floats of memory; keeps a wrong config from exhausting that
 
 _HeaderOf = Callable[[Path], dict[str, Tensor]]
@@ -60,8 +62,16 @@ class Checkpoint:
     def __init__(self, folder: Path, tensors: Mapping[str, Stored] | None = None) -> None:
         self.folder = folder
         self._taken: set[str] = set()
-        self._tensors = _unwrapped(_read_headers(folder) if tensors is None else tensors)
+        self._stored = _read_headers(folder) if tensors is None else tensors
+        self._tensors, self._quantized = _unwrapped(self._stored), False
         self.spellings: Mapping[str, str] = {}  # a family's own for parts of the usual names, replaced in this order
+
+    def read_with(self, reader: Reader) -> None:
+        """Has a quantised format's reader put a weight in place of each module's parts."""
+        # It gets the stored names, which a config may refer to, but nothing of the towers beside the text model.
+        wanted = set(_unwrapped(self._stored).values())
+        reader(tensors := {name: tensor for name, tensor in self._stored.items() if tensor in wanted})
+        self._tensors, self._quantized = _unwrapped(tensors), True
 
     def among(self, *names: str) -> list[str]:
         """Those that are stored."""
@@ -72,6 +82,8 @@ class Checkpoint:
 
     def take(self, name: str, *shape: int, types: Collection[str] = FLOAT_TYPES) -> Stored:
         tensor = self._tensors.get(name := self._spelled(name))
+        if (tensor is None or tensor.dtype not in types) and not self._quantized:
+            self._refuse_undeclared(name.removesuffix("weight"))
         if tensor is None:
             raise ModelError(
                 f"{self.folder}: the weights lack {name}, which config.json calls for; use matching config and weights"
@@ -99,6 +111,9 @@ class Checkpoint:
     def equal(self, one: Stored, other: Stored) -> bool:
         return one.equals(other)
 
+    def is_zero(self, tensor: Stored) -> bool:
+        return not widened(tensor.read()).any()
+
     def pass_over(self, *prefixes: str) -> None:
         """Tensors that may be stored, and are known not to change the answer."""
         self._taken.update(name for name in self._tensors if name.startswith(prefixes))
@@ -106,13 +121,26 @@ class Checkpoint:
     def refuse_unused(self) -> None:
         """A weight left over means that the model computes something that we would leave out.
 
-        Harmless are extra heads beside the decoder, and the RoPE tables that old checkpoints store.
+        Harmless are extra heads beside the decoder, and the RoPE tables that old checkpoints store. AutoGPTQ gave
+        every module a bias, which is zero where the model has none.
         """
         for name in sorted(self._tensors.keys() - self._taken):
+            tensor = self._tensors[name]
+            is_bias = name.endswith(".bias") and tensor.dtype in FLOAT_TYPES and 0 not in tensor.shape
+            if self._quantized and is_bias and self.is_zero(tensor):
+                continue
             if name.startswith(("model.", "lm_head.")) and ".rotary_emb." not in name:
                 raise ModelError(
                     f"{self.folder}: the weights hold {brief(name)}, which config.json has no use for; "
                     "use matching config and weights"
+                )
+
+    def _refuse_undeclared(self, stem: str) -> None:
+        for part in _QUANTIZED_PARTS:
+            if stem + part in self._tensors:
+                raise ModelError(
+                    f"{self.folder}: the weights hold {stem}{part}, but config.json does not say how they are "
+                    "quantised; add the quantization_config that they were made with"
                 )
 
     def _spelled(self, name: str) -> str:
@@ -130,6 +158,9 @@ class Headers(Checkpoint):
 
     def equal(self, one: Stored, other: Stored) -> bool:
         return one.dtype == other.dtype
+
+    def is_zero(self, tensor: Stored) -> bool:
+        return True
 
 
 class Outline(Headers):

@@ -22,7 +22,9 @@ from kvell.models.settings import FETCH_AGAIN, brief, refuse_lfs_pointer, unread
 from kvell.models.views import Stored
 from kvell.program.weights import ALL, FLOAT_TYPES
 
-_TYPES = FLOAT_TYPES | {"U8": np.dtype(np.uint8)}
+_INTEGERS = {"I8": np.int8, "I32": np.int32, "U32": np.uint32, "I64": np.int64}
+_BYTES = dict.fromkeys(("U8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), np.uint8)
+_TYPES = FLOAT_TYPES | {name: np.dtype(kind) for name, kind in (_INTEGERS | _BYTES).items()}
 _LENGTH_BYTES = 8  # a file opens with its header's length
 _LONGEST_HEADER = 100_000_000  # bytes; the format's own limit
 # Faulting a range in with one call is several times faster than touching it page by page.

@@ -10,6 +10,7 @@ from kvell.errors import ModelError
 from kvell.models.checkpoint import Checkpoint, Outline
 from kvell.models.families import deepseek, gemma, gpt_oss, lfm, llama, mamba, qwen_next
 from kvell.models.parts import Parts
+from kvell.models.quantized.methods import STORAGE_KEYS, find_reader
 from kvell.models.settings import Settings
 from kvell.program.blocks import Program
 
@@ -63,16 +64,11 @@ _AROUND_TEXT = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
-_STORAGE_KEYS = ("quantization_config", "quantization", "compression_config")
 
 # Options that change the mathematics: the values that leave it alone, and what to use instead. Any other value is
 # refused, unless the family has read the key.
-_UNQUANTIZED = "unquantised weights, which Kvell quantises as it loads them"
 _NEUTRAL_VALUES: dict[str, tuple[tuple[object, ...], str]] = {
     "hidden_act": (("silu", "swish"), "the SiLU activation"),
-    "quantization_config": (({},), _UNQUANTIZED),
-    "quantization": (({},), _UNQUANTIZED),  # MLX's spelling
-    "compression_config": (({},), "uncompressed weights"),
     "rope_interleaved": ((False,), "RoPE on channel pairs (i, i + head_dim / 2)"),
     "is_causal": ((True,), "causal attention"),
     "use_bidirectional_attention": ((False,), "causal attention"),
@@ -107,6 +103,8 @@ def describe(config: Settings, weights: Checkpoint | None = None, served_context
     family, defaults = FAMILIES[kind]
     if "rope_parameters" not in text:  # for this key, a null also stands for the family's default
         text = text.with_values(rope_parameters=defaults.get("rope_parameters"))
+    if weights and (reader := find_reader(text)):
+        weights.read_with(reader)
     parts = Parts(text.with_defaults(**defaults), weights or Outline(config), served_context)
     if not (program := family(parts)).attending:  # a prefix is found through its pages of KV
         raise ModelError(f"{config.path}: no layer has attention; use a model with at least one such layer")
@@ -121,7 +119,7 @@ def check_config(config: Settings) -> None:
 
 
 def _text_config(config: Settings, family: str) -> Settings:
-    outer = {key: config.values[key] for key in ("eos_token_id", *_STORAGE_KEYS) if key in config}
+    outer = {key: config.values[key] for key in ("eos_token_id", *STORAGE_KEYS) if key in config}
     if config.text("model_type") == "gemma3":  # transformers caps the logits of a Gemma 3 only if it is text alone
         outer["final_logit_softcapping"] = None
     tied = config.flag("tie_word_embeddings", not family.startswith("qwen"))  # the outer model has the head
@@ -130,10 +128,11 @@ def _text_config(config: Settings, family: str) -> Settings:
 
 def _refusal(parts: Parts) -> ModelError | None:
     config, context = parts.config, parts.context_length
+    try:
+        find_reader(config)
+    except ModelError as error:
+        return error
     unread = {key: value for key, value in config.values.items() if value is not None and not config.was_read(key)}
-    if isinstance(stored_as := unread.get("quantization_config"), dict) and stored_as.get("quant_method") == "fp8":
-        fix = "use a BF16 copy of the model, which Kvell quantises as it loads"
-        return ModelError(f"{config.path}: quantization_config gives FP8 weights, which cannot be read yet; {fix}")
     for key, (neutral, supported) in _NEUTRAL_VALUES.items():
         if key in unread and unread[key] not in neutral:
             return config.unsupported(key, supported)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from kvell.models.experts import Mixture
 from kvell.models.families.llama import biases
 from kvell.models.parts import Heads, Layer, Parts
@@ -27,9 +29,6 @@ def gpt_oss(parts: Parts) -> Program:
     config, shape, blocks = parts.config, Heads.of(parts.config), list[Block]()
     rope, mixture = parts.rope(shape.head_dim), Mixture.of(config, "num_local_experts", "intermediate_size")
     windows = parts.windows(config.count("sliding_window"), (layer.number % 2 == 0 for layer in parts.layers))
-    stored_as = config.section("quantization_config")
-    if stored_as.values and stored_as.text("quant_method") != "mxfp4":
-        raise stored_as.unsupported("quant_method", "MXFP4 or unquantised weights")
     for layer, window in zip(parts.layers, windows, strict=True):
         sinks = parts.weights.vector(f"{layer.name}.self_attn.sinks", shape.heads)
         blocks += [layer.attention(shape, rope, **biases(parts), window=window, sinks=sinks), _experts(layer, mixture)]
@@ -38,6 +37,23 @@ def gpt_oss(parts: Parts) -> Program:
 
 def _experts(layer: Layer, mixture: Mixture) -> Experts:
     parts, config = layer.parts, layer.parts.config
+    apart = parts.weights.among(f"{layer.name}.mlp.experts.gate_proj.weight")
+    gates, ups, downs = _apart(layer, mixture) if apart else _interleaved(layer, mixture)
+    return Experts(
+        layer.norm("post_attention_layernorm"),
+        mixture.router(layer, "mlp.router", bias=True),
+        gates,
+        ups,
+        downs,
+        mixture.chosen,
+        renormalize=True,
+        activation=Activation(config.positive("swiglu_alpha", 1.702), 0.0, config.positive("swiglu_limit", 7.0), 1.0),
+    )
+
+
+def _interleaved(layer: Layer, mixture: Mixture) -> Iterable[tuple[Linear, ...]]:
+    """Gates, ups and downs, as published: the rows of the first two alternate."""
+    parts = layer.parts
     first = _stack(layer, "gate_up_proj", mixture.count, 2 * mixture.size, parts.hidden)
     second = _stack(layer, "down_proj", mixture.count, parts.hidden, mixture.size)
     first_biases = parts.weights.vector(f"{layer.name}.mlp.experts.gate_up_proj_bias", mixture.count, 2 * mixture.size)
@@ -49,16 +65,16 @@ def _experts(layer: Layer, mixture: Mixture) -> Experts:
         )
         for half in (0, 1)
     )
-    return Experts(
-        layer.norm("post_attention_layernorm"),
-        mixture.router(layer, "mlp.router", bias=True),
-        gates,
-        ups,
-        tuple(map(Linear, second, second_biases)),
-        mixture.chosen,
-        renormalize=True,
-        activation=Activation(config.positive("swiglu_alpha", 1.702), 0.0, config.positive("swiglu_limit", 7.0), 1.0),
-    )
+    return gates, ups, tuple(map(Linear, second, second_biases))
+
+
+def _apart(layer: Layer, mixture: Mixture) -> Iterable[tuple[Linear, ...]]:
+    """The same, as mlx-lm stores them."""
+    count, inner = mixture.count, (mixture.size, layer.parts.hidden)
+    for name, (outputs, inputs) in {"gate": inner, "up": inner, "down": inner[::-1]}.items():
+        stack = layer.parts.weights.take(f"{layer.name}.mlp.experts.{name}_proj.weight", count, outputs, inputs)
+        stacked_biases = layer.vector(f"mlp.experts.{name}_proj.bias", count, outputs)
+        yield tuple(map(Linear, stack.split([outputs] * count), stacked_biases))
 
 
 def _stack(layer: Layer, name: str, count: int, outputs: int, inputs: int) -> list[Stored]:

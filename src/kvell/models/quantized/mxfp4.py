@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvell.models.quantized.codes import unpack
+from kvell.models.quantized.module import WORDS, Module, in_pieces
 from kvell.models.views import Stored
 from kvell.program.weights import ALL, Levels
 
@@ -30,7 +32,18 @@ class Mxfp4(Stored):
         return cls(blocks.path, "BF16", (*scales.shape[:-1], scales.width * BLOCK), blocks, scales, levels=LEVELS)
 
     def encoded(self, rows: slice = ALL) -> NDArray[np.uint8]:
-        first, end, _ = rows.indices(self.height)
-        pairs = self.blocks.read(slice(first * self.scales.width, end * self.scales.width)).astype(np.uint16)
-        codes = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8).reshape(end - first, -1)
-        return LEVELS.records(codes, _UNITS[self.scales.read(rows)])
+        return in_pieces(self, rows, self._records)
+
+    def _records(self, rows: slice) -> NDArray[np.uint8]:
+        pairs = self.blocks.read(slice(rows.start * self.scales.width, rows.stop * self.scales.width))
+        return LEVELS.records(unpack(pairs, 4).reshape(-1, self.width), _UNITS[self.scales.read(rows)])
+
+
+def of_rows(module: Module, packed: str, scales: str) -> Mxfp4:
+    """For the formats whose rows of bytes or words are not cut into blocks."""
+    rows = module.matrix(packed, ("U8", *WORDS))
+    count, rest = divmod(rows.width * (2 if rows.dtype == "U8" else 8), BLOCK)
+    if rest:
+        raise module.misshapen(packed, rows, f"whole blocks of {BLOCK} values")
+    shape = *rows.shape[:-1], count
+    return Mxfp4.of(replace(rows, dtype="U8", shape=(*shape, BLOCK // 2)), module.take(scales, ("U8",), shape))
