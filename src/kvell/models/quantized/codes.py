@@ -14,7 +14,7 @@ from kvell.models.views import Stored
 from kvell.program.weights import ALL
 
 Codes = NDArray[np.uint8]
-_TILE = 256  # rows that are transposed at once, so that they stay in the first cache
+_TILE = 256  # rows that are transposed at once, so that they stay in cache
 
 
 def unpack(packed: Codes, bits: int) -> Codes:
@@ -102,7 +102,7 @@ class Signed(Stored):
 
 @dataclass(frozen=True, eq=False)
 class Flipped(Stored):
-    """A transpose of a file's matrix that is several times faster than NumPy's, whose strides defeat the caches."""
+    """A file's matrix transposed, in tiles: a walk down its whole columns would miss the caches at every step."""
 
     whole: Stored
 

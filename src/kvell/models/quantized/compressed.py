@@ -14,7 +14,7 @@ from kvell.models.settings import Settings
 from kvell.models.views import Stored
 from kvell.program.weights import FLOAT_TYPES
 
-_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "pack-quantized")
+_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
 _MX_FORMATS = ("mxfp4-pack-quantized", "mxfp8-quantized")
 _INSTEAD = "integer, FP8 or MXFP4 weights"
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from kvell.errors import ModelError
@@ -24,16 +24,19 @@ _FORMATS = ("gptq", "gptq_v2")
 def reader(config: Settings) -> Reader:
     version = choice(config, "checkpoint_format" if "checkpoint_format" in config else "format", "gptq", _FORMATS)
     choice(config, "pack_dtype", "int32", ("int32",))
-    for key in ("is_marlin_format", "adapter", "rotation"):
-        if config.values.get(key):
-            raise config.unsupported(key, "plain GPTQ weights")
     # GPTQModel's overrides by module. Shapes tell which of them a module has, so their patterns need no matching.
     dynamic = config.section("dynamic")
     overrides = [dynamic.section(key) for key, value in dynamic.values.items() if isinstance(value, dict)]
-    schemes = [config, *(each.with_defaults(**config.values) for each in overrides)]
+    schemes = [config, *(replace(each, values=config.values | each.values) for each in overrides)]
+    for each, key in product(schemes, ("is_marlin_format", "adapter", "rotation")):
+        if each.values.get(key):
+            raise each.unsupported(key, "plain GPTQ weights")
     widths = {choice(each, "bits", None, _BITS) for each in schemes}
     sizes = tuple(dict.fromkeys(group_size(each, 128) for each in schemes))
     symmetric = all(each.flag("sym", False) for each in schemes)
+    if 3 in widths and version == "gptq" and not symmetric and "gptqmodel" in str(config.values.get("meta")).lower():
+        # Its releases differ on what they subtract from such zeros.
+        raise config.with_values(bits=3).unsupported("bits", "other bits, or one that GPTQModel saved as gptq_v2")
     return partial(_read, widths, sizes, symmetric, version == "gptq")
 
 
@@ -49,9 +52,7 @@ def _read(widths: set[int], sizes: tuple[int | None, ...], symmetric: bool, less
         group = _group(module, zero_words, inputs, sizes)
         scales = Flipped.of(module.take("scales", FLOAT_TYPES, (groups, outputs)))
         numbers = module.take("g_idx", ("I32", "I64"), (inputs,)) if module.has("g_idx") else None
-        if less_one and not symmetric:
-            zero_words = _PlusOne(module.path, "U32", zero_words.shape, zero_words, bits)
-        zeros = AlongOutputs(module.path, "U8", scales.shape, Flipped.of(zero_words), bits)
+        zeros = _zeros(zero_words, outputs, bits, less_one and not symmetric)
         if symmetric:
             codes = _Centred(module.path, "U8", codes.shape, codes, zeros, bits)
         weight = Integers.of(codes, bits, group, scales, zeros=None if symmetric else zeros, group_numbers=numbers)
@@ -65,16 +66,24 @@ def _group(module: Module, zeros: Stored, inputs: int, sizes: tuple[int | None, 
     raise module.misshapen("qzeros", zeros, f"{-(-inputs // (sizes[0] or inputs))} rows")
 
 
-@dataclass(frozen=True, eq=False)
-class _PlusOne(Stored):
-    """The first version stores zeros less one. GPTQModel subtracts from whole words, so a 0 borrows from the next."""
+def _zeros(words: Stored, outputs: int, bits: int, less_one: bool) -> Stored:
+    """The first version stores them less one. Where words hold whole zeros, a 0 has borrowed from its neighbour."""
+    if less_one and bits != 3:
+        ones = sum(1 << place for place in range(0, 32, bits))
+        words = _Raised(words.path, "U32", words.shape, replace(words, dtype="U32"), ones, 32)
+    zeros = AlongOutputs(words.path, "U8", (outputs, words.height), Flipped.of(words), bits)
+    return _Raised(words.path, "U8", zeros.shape, zeros, 1, bits) if less_one and bits == 3 else zeros
 
-    words: Stored
-    bits: int
+
+@dataclass(frozen=True, eq=False)
+class _Raised(Stored):
+    values: Stored
+    amount: int
+    bits: int  # at which sums wrap around
 
     def read(self, rows: slice = ALL) -> NDArray[Any]:
-        ones = sum(1 << place for place in range(0, 32, self.bits))
-        return self.words.read(rows).view(np.uint32) + np.uint32(ones)
+        sums: NDArray[Any] = self.values.read(rows) + self.amount
+        return sums & (1 << self.bits) - 1
 
 
 @dataclass(frozen=True, eq=False)

@@ -54,7 +54,7 @@ class Module:
         """A tensor with a value for each block of a weight, as one with a row for each of the weight's rows."""
         tensor, (*stack, height, width) = self.take(part, types), shape
         grid = (*stack, -(-height // block[0]), -(-width // block[1]))
-        if [side for side in tensor.shape if side != 1] != [side for side in grid if side != 1]:
+        if tensor.shape + (1,) * (len(grid) - len(tensor.shape)) != grid:  # savers drop the last sides if they are 1
             raise self.misshapen(part, tensor, list(grid))
         tensor = replace(tensor, shape=grid)
         return (
