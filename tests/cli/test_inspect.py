@@ -26,32 +26,31 @@ def real(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "billions", "kib", "windowed_kib", "state_mib", "problem"),
+    ("name", "billions", "kib", "windowed_kib", "state_mib"),
     [
-        ("DeepSeek-V3", 671, 68.6, 0, 0, "FP8"),
-        ("Kimi-K2-Instruct", 1026, 68.6, 0, 0, "FP8"),
-        ("Devstral-Small-2-24B", 23.6, 160, 0, 0, "FP8"),
-        ("GLM-4.5-Air", 106.9, 184, 0, 0, ""),
-        ("GLM-4.7-Flash", 29.9, 52.9, 0, 0, ""),
-        ("Phi-3-mini-128k-instruct", 3.82, 384, 0, 0, ""),
-        ("phi-4", 14.7, 200, 0, 0, ""),
-        ("gemma-3-1b-it", 1.0, 4, 22, 11, ""),
-        ("gemma-3-27b-it", 27.0, 80, 416, 416, ""),
-        ("gemma-4-26B-A4B", 25.2, 20, 200, 200, ""),
-        ("gemma-4-E2B-text", 4.63, 6, 12, 6, ""),
-        ("gpt-oss-20b", 20.9, 24, 24, 3, ""),
-        ("Qwen3.5-27B", 26.9, 64, 0, 149.6, ""),
-        ("Qwen3.5-35B-A3B", 34.7, 20, 0, 62.8, ""),
-        ("Qwen3-Next-80B-A3B", 79.7, 24, 0, 75.4, ""),
-        ("Nemotron-3-Nano-30B-A3B", 31.6, 6, 0, 47.6, ""),
-        ("granite-4.0-h-tiny", 6.94, 8, 0, 55.4, ""),
-        ("LFM2-350M", 0.354, 12, 0, 0.08, ""),
+        ("DeepSeek-V3", 671, 68.6, 0, 0),
+        ("Kimi-K2-Instruct", 1026, 68.6, 0, 0),
+        ("Devstral-Small-2-24B", 23.6, 160, 0, 0),
+        ("GLM-4.5-Air", 106.9, 184, 0, 0),
+        ("GLM-4.7-Flash", 29.9, 52.9, 0, 0),
+        ("Phi-3-mini-128k-instruct", 3.82, 384, 0, 0),
+        ("phi-4", 14.7, 200, 0, 0),
+        ("gemma-3-1b-it", 1.0, 4, 22, 11),
+        ("gemma-3-27b-it", 27.0, 80, 416, 416),
+        ("gemma-4-26B-A4B", 25.2, 20, 200, 200),
+        ("gemma-4-E2B-text", 4.63, 6, 12, 6),
+        ("gpt-oss-20b", 20.9, 24, 24, 3),
+        ("Qwen3.5-27B", 26.9, 64, 0, 149.6),
+        ("Qwen3.5-35B-A3B", 34.7, 20, 0, 62.8),
+        ("Qwen3-Next-80B-A3B", 79.7, 24, 0, 75.4),
+        ("Nemotron-3-Nano-30B-A3B", 31.6, 6, 0, 47.6),
+        ("granite-4.0-h-tiny", 6.94, 8, 0, 55.4),
+        ("LFM2-350M", 0.354, 12, 0, 0.08),
     ],
 )
-def test_published_configs(name, billions, kib, windowed_kib, state_mib, problem):
+def test_published_configs(name, billions, kib, windowed_kib, state_mib):
     sizes = (report := real(name)).sizes
-    assert (report.loads, report.weights_checked) == (not problem, False)
-    assert problem in "".join(report.problems)
+    assert (report.loads, report.weights_checked) == (True, False)
     found = sizes.kv_bytes_per_token / KIB, sizes.windowed_kv_bytes_per_token / KIB
     assert found == pytest.approx((kib, windowed_kib), abs=0.05)
     assert sizes.state_bytes_per_sequence / MIB == pytest.approx(
@@ -80,11 +79,11 @@ def test_text_and_json_tell_the_same(tmp_path):
 
 
 def test_a_refused_model_exits_with_1_and_still_has_sizes(tmp_path):
-    folder = write_tiny_model(tmp_path, quantization_config={"quant_method": "fp8"})
+    folder = write_tiny_model(tmp_path, quantization_config={"quant_method": "bitsandbytes"})
     (folder / "tokenizer.json").unlink()
     done = kvell("inspect", folder)
     assert done.returncode == 1
-    assert all(words in done.stdout for words in ("FP8", "has no tokenizer.json", "KV per token", "int4"))
+    assert all(words in done.stdout for words in ("bitsandbytes", "has no tokenizer.json", "KV per token", "int4"))
     done = kvell("inspect", folder / "absent", "--json")
     assert done.returncode == 1 and "neither a folder" in json.loads(done.stdout)["problems"][0]
 

@@ -28,7 +28,7 @@ def test_the_small_model() -> None:
         ({"model_type": "gpt2"}, 'model_type "gpt2" is not supported'),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, 'hidden_act "gelu" is not supported'),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
         ({"sliding_window": 128}, "sliding_window 128"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ({"rope_interleaved": True}, "rope_interleaved"),

@@ -207,12 +207,12 @@ def test_inspecting_finds_a_truncated_file_through_a_mirror_without_ranges(hub: 
     assert problem.startswith(f"{MODEL}/model.safetensors is truncated")
 
 
-def test_inspecting_a_repository_like_kimis_gives_both_problems_and_the_sizes(hub: Hub) -> None:
-    edit_json(hub.folder / "config.json", quantization_config={"quant_method": "fp8"})
+def test_inspecting_a_repository_gives_both_problems_and_the_sizes(hub: Hub) -> None:
+    edit_json(hub.folder / "config.json", quantization_config={"quant_method": "bitsandbytes"})
     (hub.folder / "tokenizer.json").rename(hub.folder / "tiktoken.model")
     report = hub.inspect()
     weights, tokenizer = report["problems"]
-    assert weights.startswith(f"{MODEL}/config.json") and "FP8" in weights and "tiktoken.model" in tokenizer
+    assert weights.startswith(f"{MODEL}/config.json") and "bitsandbytes" in weights and "tiktoken.model" in tokenizer
     assert report["sizes"]["kv_bytes_per_token"] == 256
 
 

@@ -1,6 +1,5 @@
 """Checkpoints as they are published: around vision towers, in MXFP4, and with weights that are not for us."""
 
-import json
 import shutil
 from copy import deepcopy
 
@@ -123,11 +122,3 @@ def test_kimi_is_deepseek_and_is_told_what_it_needs(tmp_path, tiny_model):
     assert contents(load_model(tmp_path).program) == expected
     (tmp_path / "tokenizer.json").rename(tmp_path / "tiktoken.model")
     assert "Kimi's tiktoken.model" in refusal(tmp_path, LLM)
-
-
-@pytest.mark.parametrize("wrapped", [False, True])
-def test_fp8_is_refused_before_the_weights_are_looked_for(wrapped, tmp_path):
-    text = SIZES | {"model_type": "ministral3"}
-    config = {"model_type": "mistral3", "text_config": text} if wrapped else text
-    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
-    assert "FP8 weights" in refusal(tmp_path) and "BF16 copy" in refusal(tmp_path)
