@@ -82,8 +82,8 @@ class _Raised(Stored):
     bits: int  # at which sums wrap around
 
     def read(self, rows: slice = ALL) -> NDArray[Any]:
-        sums: NDArray[Any] = self.values.read(rows) + self.amount
-        return sums & (1 << self.bits) - 1
+        wrapped: NDArray[Any] = (self.values.read(rows) + self.amount) & ((1 << self.bits) - 1)
+        return wrapped
 
 
 @dataclass(frozen=True, eq=False)
