@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvell.errors import ModelError
 from kvell.models.checkpoint import Checkpoint
@@ -32,6 +34,7 @@ _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
 MOST_LAYERS = 1 << 12
 _MOST_TAPS = 16
+_MOST_FUSED_ROWS = 1 << 20
 _WIDEST_HEAD = 1 << 16  # channels; far above any model, and keeps a wrong head_dim from exhausting memory
 
 
@@ -56,6 +59,12 @@ def head_width(config: Settings, key: str, default: int | None = None) -> int:
     if (width := config.count(key, default)) % 2 or width > _WIDEST_HEAD:
         raise config.invalid(key, f"an even number up to {_WIDEST_HEAD}")
     return width
+
+
+@lru_cache(maxsize=8)  # layers share them
+def _rows_by_group(groups: int, heights: tuple[int, ...]) -> list[NDArray[np.intp]]:
+    by_group = np.arange(groups * sum(heights)).reshape(groups, -1)
+    return [part.ravel() for part in np.split(by_group, [*accumulate(heights[:-1])], axis=1)]
 
 
 class Parts:
@@ -157,8 +166,9 @@ class Layer:
     def fused(self, name: str, *heights: int, groups: int = 1, bias: bool = False) -> list[Linear]:
         """Matrices that are stored as one: in each of `groups`, so many rows of each."""
         whole = self.linear(name, groups * sum(heights), bias=bias)
-        by_group = np.split(np.arange(groups * sum(heights)).reshape(groups, -1), [*accumulate(heights[:-1])], axis=1)
-        stored, numbers = cast(Stored, whole.weight), [part.ravel() for part in by_group]
+        if (stored := cast(Stored, whole.weight)).height > _MOST_FUSED_ROWS:
+            raise ModelError(f"{stored.path}: {name} would have {stored.height:,} rows; correct the model's sizes")
+        numbers = _rows_by_group(groups, heights)
         weights = stored.split(heights) if groups == 1 else map(stored.pick, numbers)
         biases = [None if whole.bias is None else whole.bias[each] for each in numbers]
         return [*map(Linear, weights, biases)]
