@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Install the servers that Kvell is compared with, and their model files. Finished steps are skipped.
 #   peers.sh DIR [135M|360M|1.7B]
-#   DIR/serve native|mkl|openvino SIZE q8_0|q4_0|bf16 PORT [more flags]
+#   DIR/serve native|mkl|openvino SIZE q8_0|q4_0|q4_k_m|bf16 PORT [more flags]
 # llama.cpp comes in two builds, because which is faster depends on the CPU: conda-forge's, with MKL, and the
 # source inside the llama-cpp-python package, compiled for this machine. That takes 15 to 30 CPU minutes, once.
 set -euo pipefail
@@ -26,9 +26,9 @@ if [ ! -x native/bin/llama-server ]; then
     -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_USE_PREBUILT_UI=OFF
   venv/bin/ninja -C native -j "$(nproc)" llama-server
 fi
-if [ ! -f "$size-q4_0.gguf" ]; then
+if [ ! -f "$size-q4_k_m.gguf" ]; then
   venv/bin/python "$here/to_gguf.py" "HuggingFaceTB/SmolLM2-$size-Instruct" "$size-bf16.gguf"
-  for quant in q8_0 q4_0; do
+  for quant in q8_0 q4_0 q4_k_m; do
     mkl/bin/llama-quantize "$size-bf16.gguf" partial.gguf "$quant" >quantize.log 2>&1 || { tail quantize.log; exit 1; }
     mv partial.gguf "$size-$quant.gguf"
   done

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import gc
 import os
 import shutil
 import subprocess
@@ -71,6 +72,14 @@ def test_levels_are_mapped_too(program, tmp_path, cache_dir):
     program = quantised(program, ["Q4_0", "Q8_0", "Q5_1"], tmp_path)
     *wanted, _ = start(program, None, "file")
     assert [start(program, cache_dir, "file") for _ in range(2)] == [(*wanted, True), (*wanted, False)]
+
+
+def test_mapped_weights_do_not_count_as_free_memory(program, cache_dir, monkeypatch):
+    monkeypatch.setattr("kvell.backends.cpu.available_memory", lambda: AMPLE)
+    gc.collect()
+    before = (plain := CpuBackend(program, "int8", 1)).free_memory(1)
+    mapping = [CpuBackend(program, "int8", 1, cache=WeightCache(cache_dir, AMPLE)) for _ in range(2)]
+    assert before - mapping[1].free_memory(1) == sum(map(len, plain._decoder.packed()))
 
 
 def negate(name):

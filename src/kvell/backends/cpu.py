@@ -15,7 +15,7 @@ from xxhash import xxh3_128
 from kvell import _native
 from kvell.backends.base import Limits, Pages, Progress, unwatched
 from kvell.backends.packer import Packer
-from kvell.backends.weight_cache import WeightCache
+from kvell.backends.weight_cache import WeightCache, mapped_bytes
 from kvell.errors import OptionError
 from kvell.machine import available_memory, usable_cores
 from kvell.program.blocks import Floats, Program
@@ -75,7 +75,7 @@ class CpuBackend:
         return packer(packed).pack(unwatched)
 
     def free_memory(self, step_tokens: int) -> int:
-        return available_memory()
+        return max(0, available_memory() - mapped_bytes())
 
     def reserve_pages(self, count: int) -> NDArray[np.uint8]:
         """A pool [count, page_bytes] that takes memory only as its pages are written."""

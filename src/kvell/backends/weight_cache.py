@@ -22,6 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +39,8 @@ _PIECE = 32 << 20  # bytes under one checksum, so that all cores can check them
 _LONGEST_RECORD = 1 << 24
 _LEFT_FREE = 1 << 30  # of the disk
 _POPULATE_READ = 22  # Linux's advice to read a mapping in, which fails where touching it would kill the process
+
+_in_use: WeakValueDictionary[str, Bytes] = WeakValueDictionary()  # by key
 
 
 class DamagedWeightsError(Exception):
@@ -73,6 +76,7 @@ class WeightCache:
             return None
         with suppress(OSError):
             os.utime(path)
+        _in_use.setdefault(key, packed.data)
         return packed
 
     def save(self, key: str, pieces: Sequence[Bytes], fingerprint: str) -> bool:
@@ -149,6 +153,11 @@ class WeightCache:
             kept.pop(0).path.unlink(missing_ok=True)
         if shutil.disk_usage(self.root).free - size < _LEFT_FREE:
             raise OSError(errno.ENOSPC, "they would leave under 1 GiB of its disk free")
+
+
+def mapped_bytes() -> int:
+    """Of this process's weights. The system counts them as available, since it could read them again."""
+    return sum(map(len, _in_use.values()))
 
 
 def _read(path: Path, threads: int) -> Packed:

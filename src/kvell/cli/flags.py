@@ -12,7 +12,12 @@ import typer
 
 from kvell.engine.options import EngineOptions, flag_name
 
-Model = Annotated[str, typer.Argument(envvar="KVELL_MODEL", help="A Hugging Face Hub id, or a folder.")]
+Model = Annotated[
+    str,
+    typer.Argument(
+        envvar="KVELL_MODEL", help="A Hugging Face Hub id, a folder, FILE.gguf, repo:Q4_K_M or ollama:NAME:TAG."
+    ),
+]
 
 
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:

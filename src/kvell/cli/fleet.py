@@ -101,7 +101,7 @@ def _variables(options: EngineOptions, model: str) -> dict[str, str]:
     """The engine's flags as KVELL_* variables. A replica starts in another folder, so paths are made absolute."""
     values = {option.name: getattr(options, option.name) for option in fields(options)} | {"model": model}
     for name in ("model", "draft"):
-        if Path(values[name]).is_dir() and values[name] not in ("off", "ngram", "mtp"):
+        if Path(values[name]).exists() and values[name] not in ("off", "ngram", "mtp"):
             values[name] = Path(values[name]).absolute()
     if options.cache_dir and not str(options.cache_dir).startswith("~"):
         values["cache_dir"] = Path(options.cache_dir).absolute()
