@@ -66,6 +66,14 @@ static constexpr int top_word(int bits, int quad) { return 4 + quad * (bits - 4)
 static constexpr int top_shift(int bits, int quad) { return quad * (bits - 4) % 8; }
 static constexpr uint32_t top_mask(int bits) { return ((1 << (bits - 4)) - 1) * 0x01010101; }
 
+template <class Body>
+static inline __attribute__((always_inline)) void with_bits(int bits, Body body) {
+  if (bits == 4) return body.template operator()<4>();
+  if (bits == 5) return body.template operator()<5>();
+  if (bits == 6) return body.template operator()<6>();
+  body.template operator()<8>();
+}
+
 // In bytes from the start of a span.
 struct SpanLayout {
   size_t offset_units, steps, offset_steps, codes, bytes;

@@ -155,14 +155,6 @@ void copy_factor(void* target, const void* source, size_t size) {
               : std::memcpy(target, source, 4);
 }
 
-template <class Body>
-void with_bits(int bits, Body body) {
-  if (bits == 4) return body.template operator()<4>();
-  if (bits == 5) return body.template operator()<5>();
-  if (bits == 6) return body.template operator()<6>();
-  body.template operator()<8>();
-}
-
 }  // namespace
 
 size_t checked_record_bytes(const Levels& levels, int gguf_type) {

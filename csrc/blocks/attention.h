@@ -68,7 +68,7 @@ class LatentAttention final : public Block {
                Scratch<float>& memory) const;
 
   Options options_;
-  AttentionShape shape_;
+  AttentionShape shape_{};
   std::optional<Matrix> query_down_, query_, latent_, keys_, values_, out_;
 };
 

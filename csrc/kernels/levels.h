@@ -70,10 +70,12 @@ KVELL_INLINE Ints plane_of(Ints quad, int plane) {
   return each([=](I w) { return (w >> shift & mask) + rest; }, quad);
 }
 
-// Prefetches `count` times in the course of a run's quads.
+// Prefetches `count` times, at most 24, in the course of a run's quads.
 KVELL_INLINE void prefetch_at(int quad, int count, SpreadPrefetcher& prefetcher) {
   KVELL_UNROLL
-  for (int i = quad * count / kRunQuads; i < (quad + 1) * count / kRunQuads; ++i) prefetcher.advance();
+  for (int i = 0; i < 3; ++i) {
+    if (i < (quad + 1) * count / kRunQuads - quad * count / kRunQuads) prefetcher.advance();
+  }
 }
 
 // Reads a panel run by run.
@@ -230,14 +232,6 @@ __attribute__((noinline)) void level_tile(Reader reader, int column, bool offset
   }
   store_tile(out + column, kPanel, sums);
   shared_prefetcher = prefetcher;
-}
-
-template <class Body>
-KVELL_INLINE void with_bits(int bits, Body body) {
-  if (bits == 4) return body.template operator()<4>();
-  if (bits == 5) return body.template operator()<5>();
-  if (bits == 6) return body.template operator()<6>();
-  body.template operator()<8>();
 }
 
 // One row gains nothing from staging, so it takes its operands straight from the panel.
