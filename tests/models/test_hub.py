@@ -65,9 +65,10 @@ class HubHandler(BaseHTTPRequestHandler):
     server: Hub
 
     def do_GET(self) -> None:
-        files = {path.name: path.read_bytes() for path in self.server.folder.iterdir()}
+        folder = self.server.folder
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         route = unquote(urlsplit(self.path).path)
-        file = route.rpartition("/")[2]
+        file = route.partition("/resolve/")[2].partition("/")[2]
         if route.startswith(f"/api/models/{MODEL}/tree/"):
             listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": name} for name in files]
             self.reply(200, json.dumps(listing).encode())

@@ -108,6 +108,19 @@ ORIGINALS = {
     "lfm2": ("lfm2", LFM | {"block_multiple_of": 4}),
     "lfm2moe": ("lfm2_moe", LFM | SHARED | {"num_dense_layers": 1}),
 }
+# Those whose matrices are cut, joined or reordered, again with rows that hold blocks of 32.
+_WIDE = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+_WIDE_DELTA = {"linear_value_head_dim": 16}
+_SMALL_EXPERTS = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, "num_experts": 2}
+QUANTIZED = {
+    "llama-fused": _WIDE | {"num_hidden_layers": 1},
+    "gpt-oss": _WIDE | {"num_hidden_layers": 1, "num_local_experts": 2},
+    "deepseek2": {"hidden_size": 32, "intermediate_size": 32}
+    | {"num_hidden_layers": 1, "qk_nope_head_dim": 32, "v_head_dim": 16, "q_lora_rank": 32},
+    "qwen35": _WIDE | _WIDE_DELTA,
+    "qwen3next": _WIDE | _WIDE_DELTA | _SMALL_EXPERTS,
+    "granitehybrid-dense": _WIDE | {"shared_intermediate_size": 32},
+}
 _QWEN_HEAD = "mtp.layers.0", "mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"
 _GLM_HEAD = "model.layers.2", *(f"model.layers.2.{name}" for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm"))
 

@@ -10,24 +10,25 @@ from kvell.models import load_model
 from kvell.models.gguf.architectures import ARCHITECTURES
 from kvell.models.gguf.file import read_header
 from kvell.models.survey import survey
+from kvell.program.blocks import UNQUANTIZED
 from kvell.program.weights import widened
 from tests.backends import test_cpu
 from tests.models.gguf.files import SAMPLES
-from tests.models.gguf.originals import ORIGINALS, SIZES, write_original
+from tests.models.gguf.originals import ORIGINALS, QUANTIZED, SIZES, write_original
 
 
-def assert_same(one, other, place="program"):
+def assert_same(one, other, place="program", rounding=0.0):
     """Two programs, whatever their weights' types. Only the last bits of RoPE and of decay rates may differ."""
     if hasattr(one, "read"):
         assert one.shape == other.shape, place
-        np.testing.assert_array_equal(widened(one.read()), widened(other.read()), place)
+        np.testing.assert_allclose(widened(one.read()), widened(other.read()), 0, rounding, err_msg=place)
     elif is_dataclass(one):
         assert type(one) is type(other), place
         for field in fields(one):
-            assert_same(getattr(one, field.name), getattr(other, field.name), f"{place}.{field.name}")
+            assert_same(getattr(one, field.name), getattr(other, field.name), f"{place}.{field.name}", rounding)
     elif isinstance(one, tuple):
         for number, pair in enumerate(zip(one, other, strict=True)):
-            assert_same(*pair, f"{place}[{number}]")
+            assert_same(*pair, f"{place}[{number}]", rounding)
     elif isinstance(one, np.ndarray | float):
         np.testing.assert_allclose(one, other, rtol=1e-6, err_msg=place, strict=True)
     else:
@@ -47,6 +48,17 @@ def test_a_converted_model_is_its_original(name, tmp_path):
     assert_same(converted.drafting_head(), original.drafting_head(), "head")
     assert converted.context_length == original.context_length or name == "chatglm"  # whose converter drops it
     np.testing.assert_allclose(logprobs(converted.program), logprobs(original.program), atol=2e-3)
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_every_matrix_keeps_the_files_levels(name, tmp_path):
+    program = load_model(SAMPLES / f"{name}-Q8_0.gguf").program
+    assert_same(program, load_model(write_original(name, tmp_path, **QUANTIZED[name])).program, rounding=0.0025)
+    linears = [program.head, *(linear for leaf in program.leaves for linear, _ in leaf.matrices())]
+    small = [linear for linear in linears if linear.least_bits == UNQUANTIZED or linear.weight.shape[0] == 1]
+    assert all(linear.weight.levels for linear in linears if not any(linear is each for each in small))
+    own, requantized = (np.median(np.abs(logprobs(program, quant) - logprobs(program))) for quant in ("file", "int8"))
+    assert own < 1.2 * requantized  # both round their activations
 
 
 def test_every_architecture_has_a_sample_and_some_have_heads():

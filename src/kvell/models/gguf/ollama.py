@@ -23,7 +23,7 @@ _USUAL_STORES = (
     "/var/lib/ollama/.ollama/models",
     "/var/lib/ollama",
 )
-_NAME = re.compile(r"(?P<path>(?:\w[\w.:-]*/)?(?:\w[\w.-]*/)?\w[\w.-]*)(?::(?P<tag>\w[\w.-]*))?", re.ASCII)
+_NAME = re.compile(r"(?P<path>(?:(?:\w[\w.:-]*/)?\w[\w.-]*/)?\w[\w.-]*)(?::(?P<tag>\w[\w.-]*))?", re.ASCII)
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 _LAYER = "application/vnd.ollama.image."
 

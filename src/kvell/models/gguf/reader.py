@@ -43,7 +43,8 @@ class Gguf(NamedTuple):
         if description.refusal:
             raise description.refusal
         weights.refuse_unused()
-        return description._replace(text_only=any(name.startswith(TOWERS) for name in self.header.tensors))
+        names = (*self.header.tensors, *self.header.unknown_types)
+        return description._replace(text_only=any(name.startswith(TOWERS) for name in names))
 
     def _weights(self, readable: bool) -> Weights:
         metadata = self.header.metadata
@@ -56,8 +57,8 @@ class Gguf(NamedTuple):
         file = Metadata(self.header, name, SPELLINGS, readable)
         file.keys = file.keys.with_defaults(**architecture.implied)
         file.values |= {"model_type": architecture.model_type, **architecture.fixed}
-        for config_key, key in architecture.keys.items():
-            file.copy(config_key, *((key,) if isinstance(key, str) else key))
+        for config_key, origin in architecture.keys.items():
+            file.copy(config_key, *((origin, None) if isinstance(origin, str) else origin))
         for step in (options.embedding, *architecture.steps):
             step(file)
         file.refuse_unread()

@@ -54,7 +54,7 @@ class _Joined(Stored):
         first, last = self.starts.searchsorted([wanted.min(), wanted.max()], "right") - 1
         if first != last:
             return replace(self, shape=(len(wanted), self.width), numbers=wanted)
-        part, within = self.parts[first], wanted - self.starts[first]
+        part, within = self.parts[int(first)], wanted - self.starts[first]
         if (np.diff(within) != 1).any():
             return part.pick(within)
         whole = part.shape == (len(within), self.width)
