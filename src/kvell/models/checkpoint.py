@@ -169,7 +169,7 @@ def _read_headers(folder: Path) -> dict[str, Tensor]:
             return read_indexed(folder, index)
     if shards := numbered_shards(names, folder):
         return read_unindexed(folder, shards)
-    advice = "download or save the weights as safetensors (.bin, .pth and .gguf files are not read)"
+    advice = "download or save the weights as safetensors or GGUF (.bin and .pth files are not read)"
     if others := sorted(name for name in names if name.endswith(".safetensors")):
         advice = f"if {brief(others[0])} holds the whole model in transformers' layout, rename it to {SINGLE_FILE}"
     raise lacking(folder, f"{SINGLE_FILE} or shards of it", advice)

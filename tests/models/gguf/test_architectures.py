@@ -13,7 +13,7 @@ from kvell.models.survey import survey
 from kvell.program.blocks import UNQUANTIZED
 from kvell.program.weights import widened
 from tests.backends import test_cpu
-from tests.models.gguf.files import SAMPLES
+from tests.models.gguf.files import SAMPLES, read, write
 from tests.models.gguf.originals import ORIGINALS, QUANTIZED, SIZES, write_original
 
 
@@ -66,6 +66,19 @@ def test_every_architecture_has_a_sample_and_some_have_heads():
     assert ARCHITECTURES.keys() - covered == {"gptoss", "glm4moelite"}  # Ollama's names
     with_heads = {name.split("-")[0] for name in ORIGINALS if load_model(SAMPLES / f"{name}.gguf").drafting_head()}
     assert with_heads == {"deepseek2", "glm4moe", "qwen35", "qwen35moe", "qwen3next"}
+
+
+@pytest.mark.parametrize(("layers", "stretch", "scale"), [(26, 1, 8**-0.5), (34, 8, 8**-0.5), (62, 8, 4**-0.5)])
+def test_gemma_3s_sizes_are_known_by_their_layers(layers, stretch, scale, tmp_path):
+    """The published 27B divides scores by the root of width over heads. All from 4B up stretch global RoPE 8 times."""
+    metadata, stored = read("gemma3")
+    metadata |= {"gemma3.block_count": layers, "gemma3.attention.head_count": 4}
+    metadata |= {"gemma3.rope.scaling.type": None, "gemma3.rope.scaling.factor": None}
+    first = {name.removeprefix("blk.0."): stored[name] for name in stored if name.startswith("blk.0.")}
+    first |= {"attn_q.weight": np.ones((32, 16), np.float32), "attn_output.weight": np.ones((16, 32), np.float32)}
+    tensors = stored | {f"blk.{number}.{name}": first[name] for number in range(layers) for name in first}
+    local, *_, whole = load_model(write(tmp_path / "m.gguf", metadata, tensors)).program.attending[:6]
+    assert (local.rope.frequencies[0], whole.rope.frequencies[0], whole.scale) == (1, 1 / stretch, scale)
 
 
 def test_longropes_factors_follow_the_served_context(tmp_path):

@@ -11,6 +11,7 @@ import pytest
 from kvell import LLM, SamplingParams
 from kvell.engine.inspection import inspect_model
 from kvell.models import find_model, load_model
+from kvell.models.gguf import ollama
 from kvell.models.gguf.names import choose, models_among
 from tests.models.folders import contents, refusal
 from tests.models.gguf.files import SAMPLES, edited, read, whole_model, write
@@ -113,6 +114,15 @@ def test_ollamas_names(store):
     assert refusal("ollama:tiny:7b", find_model).endswith(known)
     for name in ("ollama:", "ollama:../tiny", "ollama:tiny:../x"):
         assert "is no name of an Ollama model" in refusal(name, find_model)
+
+
+def test_without_the_variable_the_users_store_comes_before_the_services(store, tmp_path, monkeypatch):
+    monkeypatch.delenv("OLLAMA_MODELS")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(ollama, "_USUAL_STORES", (ollama._USUAL_STORES[0], str(store)))
+    place = "registry.ollama.ai/library/tiny/latest"
+    assert pull(store, place) == find_model("ollama:tiny")
+    assert pull(tmp_path / ".ollama" / "models", place) == find_model("ollama:tiny")
 
 
 def test_ollamas_parameters_override_the_files_for_that_tag_only(store, tmp_path):
@@ -249,6 +259,15 @@ def test_a_tag_fetches_only_its_parts_resumes_and_is_then_used_without_the_clien
     (hub.folder / "config.json").write_text("{}")
     found, _ = hub.find()
     assert hub.sent == ["tiny-Q4_K_M.gguf"] and hub.find(f"{MODEL}:latest") == (found, False)
+
+
+def test_a_cached_file_that_fits_loosely_does_not_stand_in_for_the_exact_one(hub):
+    whole_model(hub.folder / "tiny-UD-Q4_K_M.gguf")
+    whole_model(hub.folder / "tiny-UD-Q5_K_XL.gguf")
+    assert hub.find(f"{MODEL}:UD-Q4_K_M")[0].endswith("tiny-UD-Q4_K_M.gguf")
+    assert hub.find(f"{MODEL}:Q4_K_M")[0].endswith("tiny-Q4_K_M.gguf")
+    found, _ = hub.find(f"{MODEL}:Q5_K_XL")
+    assert hub.find(f"{MODEL}:Q5_K_XL") == (found, False)
 
 
 def test_what_cannot_be_used_is_not_fetched(hub):

@@ -28,7 +28,6 @@ _SIZES: Keys = {
     "hidden_size": "embedding_length",
     "max_position_embeddings": "context_length",
     "num_attention_heads": "attention.head_count",
-    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
 }
 _USUAL: Keys = {
     **_SIZES,
@@ -121,7 +120,7 @@ ARCHITECTURES = {
         sources.GEMMA3,
         {**_GEMMA, "intermediate_size": "feed_forward_length"},
         (*_PLAIN, window, options.gemma3),
-        implied={"rope.freq_base": 1e6},
+        implied={"rope.freq_base": 1e6, "attention.layer_norm_rms_epsilon": 1e-6},
     ),
     "gemma4": Architecture("gemma4_text", sources.GEMMA4, _GEMMA4, (window, options.gemma4)),
     "glm4": Architecture("glm4", sources.GLM4, _USUAL, (heads, rope)),

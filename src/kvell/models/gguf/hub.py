@@ -7,18 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from urllib.parse import quote
 
 from kvell.errors import ModelError
 from kvell.models.gguf.file import Header, parse_header
-from kvell.models.gguf.names import choose, models_among, parts_of, tagged
+from kvell.models.gguf.names import choose, exactly_tagged, models_among, parts_of
 from kvell.models.gguf.reader import Gguf
 from kvell.models.gguf.splits import read_model_header
 from kvell.models.gguf.vocabulary import tokenizer_json
 from kvell.models.layout import CONFIG_FILE
 from kvell.models.remote import CONNECTIONS, opening
-
-# Beside a repository's snapshots: the file that its name alone stands for. The cached files cannot tell that.
-_CHOICE_FILE = "kvell-default"
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Offer:
     model_id: str
     commit: str
     sizes: dict[str, int]  # of its parts, in order
-    by_default: bool  # no tag chose it
+    tag: str | None
 
     def headers(self) -> Gguf:
         """By range requests."""
@@ -50,8 +48,8 @@ class Offer:
         model.describe(readable=False)
         tokenizer_json(model.header)
         paths = [hf_hub_download(self.model_id, file, revision=self.commit, cache_dir=cache) for file in self.sizes]
-        if self.by_default:
-            (repository_folder(cache, self.model_id) / _CHOICE_FILE).write_text(next(iter(self.sizes)))
+        (note := _note(repository_folder(cache, self.model_id), self.tag)).parent.mkdir(exist_ok=True)
+        note.write_text(next(iter(self.sizes)))
         return Path(paths[0])
 
 
@@ -71,7 +69,7 @@ def find_offer(model_id: str, tag: str | None) -> Offer | None:
         raise ModelError(f"{model_id} lacks the part {absent[0]}; use another tag, or a complete copy")
     # The commit keeps the parts of one version together if the repository changes meanwhile.
     commit = get_hf_file_metadata(hf_hub_url(model_id, files[0])).commit_hash or "main"
-    return Offer(model_id, commit, {file: offered[file] for file in files}, not tag)
+    return Offer(model_id, commit, {file: offered[file] for file in files}, tag)
 
 
 def repository_folder(cache: Path, model_id: str) -> Path:
@@ -81,9 +79,15 @@ def repository_folder(cache: Path, model_id: str) -> Path:
 def cached_gguf(repository: Path, tag: str | None) -> Path | None:
     """Tags are fetched at different times, so any snapshot will do, the latest first."""
     with suppress(OSError, ValueError):
-        tag = tag or (repository / _CHOICE_FILE).read_text()
+        note = _note(repository, tag)
+        tag = note.read_text() if not tag or note.exists() else tag
         for snapshot in sorted(repository.glob("snapshots/*"), key=lambda path: -path.stat().st_mtime_ns):
-            found = tagged(models_among(str(path.relative_to(snapshot)) for path in snapshot.rglob("*")), tag)
+            found = exactly_tagged(models_among(str(path.relative_to(snapshot)) for path in snapshot.rglob("*")), tag)
             if len(found) == 1 and all((snapshot / part).exists() for part in parts_of(found[0])):
                 return snapshot / found[0]
     return None
+
+
+def _note(repository: Path, tag: str | None) -> Path:
+    """Holds the name of the file that a tag chose. That depends on the files that were not fetched, too."""
+    return repository / "kvell-tags" / quote((tag or "latest").lower(), safe="")

@@ -45,7 +45,7 @@ _NEUTRAL_VALUES: dict[str, tuple[tuple[object, ...], str]] = {
 # Sizes that the tensors' shapes repeat, and what concerns only images, sound or the tokenizer.
 _HARMLESS = re.compile(
     r"(vision|audio|mm|ssm)\..*|.*(_token_id|_length|_length_mla|_length_swa|mrope.*|deepstack.*)|vocab_size.*"
-    r"|expert_(used|group_used)_count|full_attention_interval|attention\.layer_norm_epsilon"
+    r"|expert_(used|group_used)_count|full_attention_interval|tensor_data_layout|attention\.layer_norm_epsilon"
     r"|rope\.scaling\.(finetuned|yarn_beta_.*)"
 )
 
@@ -117,6 +117,11 @@ class Metadata:
     def require(self, key: str, usual: object, supported: str) -> None:
         if self.keys.get(key, usual, lambda value: True, "") != usual:
             raise self.keys.unsupported(key, supported)
+
+    def pass_over(self, *keys: str) -> None:
+        """Keys that are known not to change the answer."""
+        for key in keys:
+            self.keys.get(key, 0, lambda value: True, "")
 
     def has(self, *names: str) -> bool:
         """Whether one of these tensors is stored, by itself or in some layer."""

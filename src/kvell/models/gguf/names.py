@@ -34,17 +34,21 @@ def tag_of(model: str) -> str:
     return [model, *_TAG.findall(model)][-1]
 
 
-def tagged(models: list[str], tag: str) -> list[str]:
-    """A tag may also be a file's name. One that fits exactly wins, so Q4_K_M is not UD-Q4_K_M if both exist."""
+def exactly_tagged(models: list[str], tag: str) -> list[str]:
+    """A tag may also be a file's name."""
+    return [model for model in models if tag.lower() in (tag_of(model).lower(), model.lower())]
+
+
+def _tagged(models: list[str], tag: str) -> list[str]:
+    """One that fits exactly wins, so Q4_K_M is not UD-Q4_K_M if both exist."""
     within = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}([-./]|$)", re.IGNORECASE)
-    exact = [model for model in models if tag.lower() in (tag_of(model).lower(), model.lower())]
-    return exact or [model for model in models if within.search(model)]
+    return exactly_tagged(models, tag) or [model for model in models if within.search(model)]
 
 
 def choose(models: list[str], tag: str | None, repository: str) -> str:
     """Without a tag, a usual one, or else the only model."""
     tags = [tag] if tag else USUAL_TAGS
-    found = next(filter(None, (tagged(models, each) for each in tags)), models if len(models) == 1 and not tag else [])
+    found = next(filter(None, (_tagged(models, each) for each in tags)), models if len(models) == 1 and not tag else [])
     if len(found) == 1:
         return found[0]
     if found:

@@ -13,11 +13,15 @@ _STILL = 1e29  # a factor from which on a pair of channels is not meant to turn
 _ROPE_KINDS = {"none": "default", "linear": "linear", "yarn": "yarn", "longrope": "longrope"}
 _YARN = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
 _KV_HEADS, _PATTERN = "attention.head_count_kv", "attention.sliding_window_pattern"
+_EPSILON, _OTHER_EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
 # Gemma 3's files leave out what is special to a size, which is known by its layers.
 _GEMMA3_STRETCHED, _GEMMA3_27B = (34, 48, 62), 62
 
 
-def embedding(file: Metadata) -> None:
+def common(file: Metadata) -> None:
+    file.keys.count("context_length")  # for these two, a family's default would be a guess
+    stated = _OTHER_EPSILON if _OTHER_EPSILON in file.keys and _EPSILON not in file.keys else _EPSILON
+    file.values["rms_norm_eps"] = file.keys.positive(stated)
     file.values |= {
         "vocab_size": file.shape("token_embd.weight", 2)[0],
         "tie_word_embeddings": not file.has("output.weight"),
@@ -134,12 +138,14 @@ def gemma4(file: Metadata) -> None:
     for width, end in zip(widths, ("", "_swa"), strict=True):
         file.require(f"attention.value_length{end}", width, "values as wide as keys")
         file.require(f"rope.dimension_count{end}", width, "RoPE on whole heads")
+    shapes = [*zip(map(bool, local), file.by_layer(_KV_HEADS), strict=True)]
+    if len({*shapes}) > len(dict(shapes)):
+        raise keys.unsupported(_KV_HEADS, "the same heads in layers of one kind")
     values["per_layer_config"] = {
-        str(number): {"head_dim": widths[bool(local[number])], "num_key_value_heads": count}
-        for number, count in enumerate(file.by_layer(_KV_HEADS))
+        str(number): {"head_dim": widths[sliding], "num_key_value_heads": count}
+        for number, (sliding, count) in enumerate(shapes)
     }
-    for usual in ("per_layer_config", "num_key_value_heads"):
-        file.credit(usual, _KV_HEADS)
+    file.credit("num_key_value_heads", _KV_HEADS)
 
     factors = file.factors("rope_freqs.weight", widths[0] // 2)
     turning = sum(factor < _STILL for factor in factors)
@@ -149,8 +155,8 @@ def gemma4(file: Metadata) -> None:
         "rope_theta": keys.positive("rope.freq_base", 1e6),
         "partial_rotary_factor": (2 * turning + 0.5) / widths[0],
     }
-    sliding = {"rope_theta": keys.positive("rope.freq_base_swa", 1e4)}
-    values["rope_parameters"] = {"full_attention": full | {"rope_type": "proportional"}, "sliding_attention": sliding}
+    within = {"rope_theta": keys.positive("rope.freq_base_swa", 1e4)}
+    values["rope_parameters"] = {"full_attention": full | {"rope_type": "proportional"}, "sliding_attention": within}
     file.credit("rope_theta", "rope.freq_base")
     file.require("rope.scaling.factor", 1, "unscaled RoPE")
 
@@ -180,13 +186,13 @@ def glm4_moe(file: Metadata) -> None:
 
 def text_positions(file: Metadata) -> None:
     """RoPE's sections differ only within images."""
-    file.keys.get("rope.dimension_sections", [], lambda value: True, "")
+    file.pass_over("rope.dimension_sections")
 
 
 def latent_attention(file: Metadata) -> None:
     keys, values = file.keys, file.values
     values["qk_rope_head_dim"] = turning = head_width(keys, "rope.dimension_count")
-    keys.get(_KV_HEADS, 1, lambda value: True, "")  # 1 or all, as the converter's version has it
+    file.pass_over(_KV_HEADS)  # 1 or all, as the converter's version has it
     if file.has("attn_k_b.weight"):  # converters disagree on which keys have these two
         plain, value_dim = file.shape("blk.0.attn_k_b.weight", 3)[2], file.shape("blk.0.attn_v_b.weight", 3)[1]
         file.read_tensors |= {f"blk.{number}.attn_kv_b.weight" for number in range(file.layers)}  # a second copy
@@ -251,11 +257,8 @@ def nemotron(file: Metadata) -> None:
     values |= {"hybrid_override_pattern": "".join(kinds), "mamba_head_dim": _channels(file, "mamba_head_dim")}
     values |= {"use_conv_bias": file.has("ssm_conv1d.bias"), "use_bias": file.has("ssm_in.bias")}
     values["mlp_bias"] = file.has("ffn_up.bias", "ffn_up_shexp.bias")
-    file.copy("layer_norm_epsilon", "attention.layer_norm_epsilon", 1e-5)
-    if values["rms_norm_eps"]:
-        file.copy("layer_norm_epsilon", "attention.layer_norm_rms_epsilon")
-    for unused in ("rope.dimension_count", "rope.freq_base"):  # no layer has RoPE
-        file.keys.get(unused, 0, lambda value: True, "")
+    values["layer_norm_epsilon"] = values["rms_norm_eps"]
+    file.pass_over("rope.dimension_count", "rope.freq_base")  # no layer has RoPE
 
 
 def lfm(file: Metadata) -> None:

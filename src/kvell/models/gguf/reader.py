@@ -59,7 +59,7 @@ class Gguf(NamedTuple):
         file.values |= {"model_type": architecture.model_type, **architecture.fixed}
         for config_key, origin in architecture.keys.items():
             file.copy(config_key, *((origin, None) if isinstance(origin, str) else origin))
-        for step in (options.embedding, *architecture.steps):
+        for step in (options.common, *architecture.steps):
             step(file)
         file.refuse_unread()
         kind = Weights if readable else WeightHeaders
