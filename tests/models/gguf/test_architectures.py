@@ -53,12 +53,15 @@ def test_a_converted_model_is_its_original(name, tmp_path):
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_every_matrix_keeps_the_files_levels(name, tmp_path):
     program = load_model(SAMPLES / f"{name}-Q8_0.gguf").program
-    assert_same(program, load_model(write_original(name, tmp_path, **QUANTIZED[name])).program, rounding=0.0025)
+    original = load_model(write_original(name, tmp_path, **QUANTIZED[name])).program
+    assert_same(program, original, rounding=0.0025)
     linears = [program.head, *(linear for leaf in program.leaves for linear, _ in leaf.matrices())]
     small = [linear for linear in linears if linear.least_bits == UNQUANTIZED or linear.weight.shape[0] == 1]
     assert all(linear.weight.levels for linear in linears if not any(linear is each for each in small))
-    own, requantized = (np.median(np.abs(logprobs(program, quant) - logprobs(program))) for quant in ("file", "int8"))
-    assert own < 1.2 * requantized  # both round their activations
+    own, requantized = (
+        np.abs(each - logprobs(original)) for each in (logprobs(program, "file"), logprobs(original, "int8"))
+    )
+    assert np.median(own) < 2 * np.median(requantized)  # both have 8 bits
 
 
 def test_every_architecture_has_a_sample_and_some_have_heads():

@@ -20,9 +20,7 @@ from tests.models.gguf.originals import ORIGINALS
 from tests.support.mutation import ODD_NUMBERS, damage_bytes
 
 # Words of transformers' configs and tensors, which mean nothing to someone with a GGUF file.
-FOREIGN = re.compile(
-    r"config\.json|\bnum_\w+|hidden_size|intermediate_size|head_dim|rope_theta|\.layers|self_attn"
-)
+FOREIGN = re.compile(r"config\.json|\bnum_\w+|hidden_size|intermediate_size|head_dim|rope_theta|\.layers|self_attn")
 
 
 def ones(*shape):
