@@ -32,6 +32,7 @@ struct PanelProduct {
   size_t output_stride;
   const Levels* levels;  // for that format, whose input is [rows][prepared_runs(runs)] ActivationRun
   int runs;
+  bool spread;  // whether to prefetch from several pages at once
 };
 
 // 32 positions of one KV head.

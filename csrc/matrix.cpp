@@ -12,6 +12,13 @@ namespace {
 constexpr size_t kRowsPerPrepareTask = 4, kRowsPerHeadTask = 64;
 constexpr size_t kActivationBytesInCache = 256 << 10;  // what stays in L2 while the panels stream past
 
+// Prefetching from several pages at once gains Intel's cores a third of their bandwidth, and loses AMD's a seventh.
+#if defined(__x86_64__)
+const bool kSpread = (__builtin_cpu_init(), __builtin_cpu_is("intel"));
+#else
+constexpr bool kSpread = false;
+#endif
+
 // A panel has one kind of levels, and all panels see the inputs in one order. backends/footprint.py has this rule too.
 bool can_keep_levels(std::span<const Weights> parts, size_t per_matrix, bool gated) {
   for (size_t i = 0, first = 0; i < parts.size(); first += parts[i++].outputs) {
@@ -259,6 +266,7 @@ void Matrix::multiply_panel(const Kernels& kernels, size_t panel, const std::byt
       .output_stride = output.stride,
       .levels = levels,
       .runs = int(inputs_ / kRun),
+      .spread = kSpread,
   });
 }
 

@@ -70,25 +70,64 @@ KVELL_INLINE Ints plane_of(Ints quad, int plane) {
   return each([=](I w) { return (w >> shift & mask) + rest; }, quad);
 }
 
-// Prefetches `count` times, at most 24, in the course of a run's quads.
-KVELL_INLINE void prefetch_at(int quad, int count, SpreadPrefetcher& prefetcher) {
-  KVELL_UNROLL
-  for (int i = 0; i < 3; ++i) {
-    if (i < (quad + 1) * count / kRunQuads - quad * count / kRunQuads) prefetcher.advance();
+// A SpreadPrefetcher, or a plain one, that is told only once in a run to go on. A row's decoding leaves no time for
+// more.
+class RunPrefetcher {
+ public:
+  KVELL_INLINE RunPrefetcher(const std::byte* start, size_t stride, bool spread)
+      : address_(uintptr_t(start) / kEighth * kEighth),
+        goal_(uintptr_t(start)),
+        stride_(stride),
+        mask_(spread ? 0xe00 : 0) {}
+
+  KVELL_INLINE void advance() {
+    for (goal_ += stride_; address_ + kEighth <= goal_; address_ += kEighth) {
+      const char* eighth = reinterpret_cast<const char*>(address_ + 8 * (~address_ & mask_));
+      KVELL_UNROLL
+      for (size_t line = 0; line < kEighth; line += 64) __builtin_prefetch(eighth + line, 0, 2);
+    }
   }
-}
+
+ private:
+  static constexpr size_t kEighth = 512;  // of a page
+  uintptr_t address_, goal_, stride_, mask_;
+};
+
+// In place of steps that are not stored.
+constexpr struct Ones {
+  constexpr Ones() : steps() {
+    for (int8_t& step : steps) step = 1;
+  }
+  int8_t steps[kLongestSpan / 16 * kPanel];
+} kOnes;
 
 // Reads a panel run by run.
 template <int Bits>
 class PanelReader {
  public:
-  static constexpr int kPrefetches = 2 * Bits + 4;  // at least as many as a run has cache lines
-
   KVELL_INLINE PanelReader(const Levels& levels, const std::byte* span, int bias)
-      : levels_(levels), layout_(layout_of(levels)), span_(span), codes_(span + layout_.codes), bias_(bias) {
+      : levels_(levels), layout_(layout_of(levels)), codes_(span - kRunBytes), span_end_(span), bias_(bias) {
     uint8_t table[kRegisterBytes];
     for (int i = 0; i < kRegisterBytes; ++i) table[i] = levels.table[i % 16] + bias;
     table_ = as_operand(read<I>(table));
+  }
+
+  // Comes before the first run too.
+  KVELL_INLINE void next_run(int groups) {
+    codes_ += kRunBytes, steps_ += groups * kPanel, offset_steps_ += groups * kPanel;
+    if (codes_ != span_end_) return;
+    const std::byte* span = span_end_;
+    codes_ += layout_.codes, span_end_ += layout_.bytes;
+    steps_ = levels_.steps ? reinterpret_cast<const int8_t*>(span + layout_.steps) : kOnes.steps;
+    offset_steps_ = levels_.offset_steps ? reinterpret_cast<const int8_t*>(span + layout_.offset_steps) : kOnes.steps;
+    with_type(levels_.unit, [&]<class T>(T) KVELL_LAMBDA {
+      const T* units = reinterpret_cast<const T*>(span);
+      KVELL_UNROLL
+      for (int c = 0; c < 2; ++c) {
+        units_[c] = load(units + c * kLanes);
+        offset_units_[c] = load(units + levels_.offset_units * kPanel + c * kLanes);
+      }
+    });
   }
 
   KVELL_INLINE Ints quad(int k, int column) const {
@@ -111,32 +150,24 @@ class PanelReader {
   KVELL_INLINE Ints quad(int k, int column, int plane) const { return plane_of(quad(k, column), plane); }
 
   // `group` counts within the run.
-  KVELL_INLINE Vec scale(int group, int column) const { return factor(0, levels_.steps, layout_.steps, group, column); }
+  KVELL_INLINE Vec scale(int group, int column) const {
+    return units_[column / kLanes] * load(steps_ + group * kPanel + column);
+  }
   KVELL_INLINE Vec offset(int group, int column) const {
-    const Vec stored = factor(levels_.offset_units ? layout_.offset_units : 0, levels_.offset_steps,
-                              layout_.offset_steps, group, column);
+    const Vec stored = offset_units_[column / kLanes] * load(offset_steps_ + group * kPanel + column);
     return fma(scale(group, column), splat(float(1 << (Bits - 1))), stored);
   }
 
-  KVELL_INLINE void next_run() {
-    codes_ += 4 * Bits * kPanel, first_group_ += levels_.group == kRun ? 1 : 2;
-    if (codes_ == span_ + layout_.bytes) span_ = codes_, codes_ += layout_.codes, first_group_ = 0;
-  }
-
  private:
-  KVELL_INLINE Vec factor(size_t units, bool stepped, size_t steps, int group, int column) const {
-    Vec unit;
-    with_type(levels_.unit,
-              [&]<class T>(T) KVELL_LAMBDA { unit = load(reinterpret_cast<const T*>(span_ + units) + column); });
-    if (!stepped) return unit;
-    return unit * load(reinterpret_cast<const int8_t*>(span_ + steps) + (first_group_ + group) * kPanel + column);
-  }
+  static constexpr size_t kRunBytes = 4 * Bits * kPanel;
 
-  const Levels levels_;
+  const Levels& levels_;
   const SpanLayout layout_;
-  const std::byte *span_, *codes_;
-  int bias_, first_group_ = 0;
+  const std::byte *codes_, *span_end_;
+  const int8_t *steps_ = kOnes.steps, *offset_steps_ = kOnes.steps;
+  int bias_;
   I table_;
+  Vec units_[2] = {}, offset_units_[2] = {};
 };
 
 // A run of a panel, widened once for many rows.
@@ -146,32 +177,31 @@ struct StagedRun {
 };
 
 struct StagedReader {
-  static constexpr int kPrefetches = kRunQuads;
-  const StagedRun* run;
+  const StagedRun *next, *run = nullptr;
 
   KVELL_INLINE Ints quad(int k, int column, int plane = 0) const { return run->quads[plane][k][column / kLanes]; }
   KVELL_INLINE Vec scale(int group, int column) const { return run->scales[group][column / kLanes]; }
   KVELL_INLINE Vec offset(int group, int column) const { return run->offsets[group][column / kLanes]; }
-  KVELL_INLINE void next_run() { ++run; }
+  KVELL_INLINE void next_run(int) { run = next++; }
 };
 
-template <int Bits>
-void stage(const Levels& levels, const std::byte* span, int runs, bool cut, SpreadPrefetcher& shared_prefetcher,
-           StagedRun* staged) {
-  SpreadPrefetcher prefetcher = shared_prefetcher;
-  PanelReader<Bits> reader(levels, span, cut ? 128 : kLevelBias);
-  for (StagedRun* end = staged + runs; staged < end; ++staged, reader.next_run()) {
+template <int Bits, int Groups, int Planes>
+void stage(const Levels& levels, const std::byte* span, int runs, RunPrefetcher& shared_prefetcher, StagedRun* staged) {
+  RunPrefetcher prefetcher = shared_prefetcher;
+  PanelReader<Bits> reader(levels, span, Planes == 2 ? 128 : kLevelBias);
+  for (StagedRun* end = staged + runs; staged < end; ++staged) {
+    reader.next_run(Groups);
+    prefetcher.advance();
     KVELL_UNROLL
     for (int c = 0; c < 2; ++c) {
       KVELL_UNROLL
       for (int k = 0; k < kRunQuads; ++k) {
-        prefetch_at(k, Bits, prefetcher);
         const Ints quad = staged->quads[0][k][c] = reader.quad(k, c * kLanes);
-        if (!kNarrowSums || !cut) continue;
+        if (Planes == 1) continue;
         staged->quads[0][k][c] = plane_of(quad, 0);
-        staged->quads[kNarrowSums][k][c] = plane_of(quad, 1);
+        staged->quads[Planes - 1][k][c] = plane_of(quad, 1);
       }
-      for (int group = 0; group < (levels.group == kRun ? 1 : 2); ++group) {
+      for (int group = 0; group < Groups; ++group) {
         staged->scales[group][c] = reader.scale(group, c * kLanes);
         if (has_offset(levels)) staged->offsets[group][c] = reader.offset(group, c * kLanes);
       }
@@ -182,14 +212,16 @@ void stage(const Levels& levels, const std::byte* span, int runs, bool cut, Spre
 
 // Carries on the sums in `out` over some runs. A run has so many Groups.
 template <int Rows, int Width, int Groups, int Planes, class Reader>
-__attribute__((noinline)) void level_tile(Reader reader, int column, bool offsets, const ActivationRun* x, int stride,
-                                          int runs, SpreadPrefetcher& shared_prefetcher, float* out) {
+KVELL_INLINE void level_tile(Reader reader, int column, bool offsets, const ActivationRun* x, int stride, int runs,
+                             RunPrefetcher& shared_prefetcher, float* out) {
   constexpr int kGroupQuads = kRunQuads / Groups;
-  SpreadPrefetcher prefetcher = shared_prefetcher;
+  RunPrefetcher prefetcher = shared_prefetcher;
   Vec sums[Rows][Width];
   for_each_sum<Rows, Width>([&](int r, int c)
                                 KVELL_LAMBDA { sums[r][c] = load(out + r * kPanel + column + c * kLanes); });
-  for (const ActivationRun* end = x + runs; x < end; ++x, reader.next_run()) {
+  for (const ActivationRun* end = x + runs; x < end; ++x) {
+    reader.next_run(Groups);
+    prefetcher.advance();
     KVELL_UNROLL
     for (int group = 0; group < Groups; ++group) {
       const int part = Groups == 1 ? 2 : group;
@@ -199,7 +231,6 @@ __attribute__((noinline)) void level_tile(Reader reader, int column, bool offset
         for_each_sum<Rows, Width>([&](int r, int c) KVELL_LAMBDA { dots[r][c] = splat(x[r * stride].start[part]); });
         KVELL_UNROLL
         for (int k = group * kGroupQuads; k < (group + 1) * kGroupQuads; ++k) {
-          prefetch_at(k, Reader::kPrefetches, prefetcher);
           Ints weights[Width];
           KVELL_UNROLL
           for (int c = 0; c < Width; ++c) {
@@ -234,6 +265,12 @@ __attribute__((noinline)) void level_tile(Reader reader, int column, bool offset
   shared_prefetcher = prefetcher;
 }
 
+template <int Rows, int Width, int Groups, int Planes>
+__attribute__((noinline)) void staged_tile(const StagedRun* staged, int column, bool offsets, const ActivationRun* x,
+                                           int stride, int runs, RunPrefetcher& prefetcher, float* out) {
+  level_tile<Rows, Width, Groups, Planes>(StagedReader{staged}, column, offsets, x, stride, runs, prefetcher, out);
+}
+
 // One row gains nothing from staging, so it takes its operands straight from the panel.
 template <int Groups, int Planes>
 void multiply_one_row(const PanelProduct& product) {
@@ -241,8 +278,7 @@ void multiply_one_row(const PanelProduct& product) {
   const size_t run_bytes = layout_of(levels).bytes / (levels.span / kRun);
   alignas(64) float sums[1][kPanel] = {};
   with_bits(levels.bits, [&]<int Bits>() KVELL_LAMBDA {
-    SpreadPrefetcher prefetcher{
-        {uintptr_t(product.panel) + kPrefetchLead, divide_up(run_bytes, Planes * PanelReader<Bits>::kPrefetches)}};
+    RunPrefetcher prefetcher(product.panel + 2 * kPrefetchLead, run_bytes, product.spread);
     level_tile<1, 2, Groups, Planes>(PanelReader<Bits>(levels, product.panel, Planes == 2 ? 128 : kLevelBias), 0,
                                      has_offset(levels), reinterpret_cast<const ActivationRun*>(product.input), 0,
                                      product.runs, prefetcher, sums[0]);
@@ -260,22 +296,21 @@ void multiply_staged(const PanelProduct& product) {
   alignas(64) float sums[kStagedRows][kPanel];
   for (int top = 0; top < product.rows; top += kStagedRows) {
     const int rows = min(kStagedRows, product.rows - top), tiles = divide_up(rows, kLevelRows);
-    const int passes = Planes * tiles * 2 / tile_width(divide_up(rows, tiles), kLevelSums);
+    const int passes = tiles * 2 / tile_width(divide_up(rows, tiles), kLevelSums);
     std::memset(sums, 0, rows * sizeof sums[0]);
     for (int run = 0; run < product.runs; run += kStagedRuns) {
       const int runs = min(kStagedRuns, product.runs - run);
       const std::byte* span = product.panel + run * run_bytes;
-      SpreadPrefetcher prefetcher{
-          {uintptr_t(span) + kStagedRuns * run_bytes, divide_up(run_bytes, 2 * levels.bits + passes * kRunQuads)}};
+      RunPrefetcher prefetcher(span + kStagedRuns * run_bytes, divide_up(run_bytes, 1 + passes), product.spread);
       with_bits(levels.bits,
-                [&]<int Bits>() KVELL_LAMBDA { stage<Bits>(levels, span, runs, Planes == 2, prefetcher, staged); });
+                [&]<int Bits>() KVELL_LAMBDA { stage<Bits, Groups, Planes>(levels, span, runs, prefetcher, staged); });
       for_each_tile<kLevelRows>(rows, [&]<int Rows>(int first) KVELL_LAMBDA {
         constexpr int Width = tile_width(Rows, kLevelSums);
         const auto* x = reinterpret_cast<const ActivationRun*>(product.input) + size_t(top + first) * stride + run;
         if (run + runs == product.runs) prefetch_outputs(product, top + first, Rows);
         for (int column = 0; column < kPanel; column += Width * kLanes) {
-          level_tile<Rows, Width, Groups, Planes>(StagedReader{staged}, column, has_offset(levels), x, stride, runs,
-                                                  prefetcher, sums[first]);
+          staged_tile<Rows, Width, Groups, Planes>(staged, column, has_offset(levels), x, stride, runs, prefetcher,
+                                                   sums[first]);
         }
       });
     }

@@ -160,11 +160,12 @@ void multiply_with(const PanelProduct& product) {
   }
 }
 
-// Spreading the prefetches gains a third where memory is the limit, and costs up to a tenth where arithmetic is.
+// Where it helps at all, spreading the prefetches gains a third if memory is the limit, and costs up to a tenth if
+// arithmetic is.
 void multiply(const PanelProduct& product) {
   const int sums = is_quantized(product.format) ? kIntegerSums : kFloatSums;
-  product.rows <= kMemoryBoundTiles* tile_height(sums) ? multiply_with<SpreadPrefetcher>(product)
-                                                       : multiply_with<Prefetcher>(product);
+  const bool memory_bound = product.rows <= kMemoryBoundTiles * tile_height(sums);
+  product.spread&& memory_bound ? multiply_with<SpreadPrefetcher>(product) : multiply_with<Prefetcher>(product);
 }
 
 }  // namespace
