@@ -155,14 +155,17 @@ void multiply_with(const PanelProduct& product) {
       return multiply_integers<Format::int8, Ahead>(product);
     case Format::int4:
       return multiply_integers<Format::int4, Ahead>(product);
+    case Format::levels:  // has its own entry in the table
+      return;
   }
 }
 
-// Spreading the prefetches gains a third where memory is the limit, and costs up to a tenth where arithmetic is.
+// Where it helps at all, spreading the prefetches gains a third if memory is the limit, and costs up to a tenth if
+// arithmetic is.
 void multiply(const PanelProduct& product) {
   const int sums = is_quantized(product.format) ? kIntegerSums : kFloatSums;
-  product.rows <= kMemoryBoundTiles* tile_height(sums) ? multiply_with<SpreadPrefetcher>(product)
-                                                       : multiply_with<Prefetcher>(product);
+  const bool memory_bound = product.rows <= kMemoryBoundTiles * tile_height(sums);
+  product.spread&& memory_bound ? multiply_with<SpreadPrefetcher>(product) : multiply_with<Prefetcher>(product);
 }
 
 }  // namespace

@@ -65,9 +65,10 @@ class HubHandler(BaseHTTPRequestHandler):
     server: Hub
 
     def do_GET(self) -> None:
-        files = {path.name: path.read_bytes() for path in self.server.folder.iterdir()}
+        folder = self.server.folder
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         route = unquote(urlsplit(self.path).path)
-        file = route.rpartition("/")[2]
+        file = route.partition("/resolve/")[2].partition("/")[2]
         if route.startswith(f"/api/models/{MODEL}/tree/"):
             listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": name} for name in files]
             self.reply(200, json.dumps(listing).encode())
@@ -207,12 +208,12 @@ def test_inspecting_finds_a_truncated_file_through_a_mirror_without_ranges(hub: 
     assert problem.startswith(f"{MODEL}/model.safetensors is truncated")
 
 
-def test_inspecting_a_repository_like_kimis_gives_both_problems_and_the_sizes(hub: Hub) -> None:
-    edit_json(hub.folder / "config.json", quantization_config={"quant_method": "fp8"})
+def test_inspecting_a_repository_gives_both_problems_and_the_sizes(hub: Hub) -> None:
+    edit_json(hub.folder / "config.json", quantization_config={"quant_method": "bitsandbytes"})
     (hub.folder / "tokenizer.json").rename(hub.folder / "tiktoken.model")
     report = hub.inspect()
     weights, tokenizer = report["problems"]
-    assert weights.startswith(f"{MODEL}/config.json") and "FP8" in weights and "tiktoken.model" in tokenizer
+    assert weights.startswith(f"{MODEL}/config.json") and "bitsandbytes" in weights and "tiktoken.model" in tokenizer
     assert report["sizes"]["kv_bytes_per_token"] == 256
 
 

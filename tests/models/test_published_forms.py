@@ -1,6 +1,5 @@
 """Checkpoints as they are published: around vision towers, in MXFP4, and with weights that are not for us."""
 
-import json
 import shutil
 from copy import deepcopy
 
@@ -67,14 +66,16 @@ def test_mxfp4_experts_are_the_bfloat16_weights_that_transformers_decodes(tmp_pa
         experts, inputs, outputs = stored.pop(name).shape
         blocks = stored[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
         scales = stored[f"{name}_scales"] = torch.randint(100, 130, blocks.shape[:-1], dtype=torch.uint8)
-        decoded[name] = convert_moe_packed_tensors(blocks, scales).contiguous()
+        decoded[name] = convert_moe_packed_tensors(blocks, scales).contiguous() + 0  # an integer level has no -0
     save_file(decoded, plain / "model.safetensors")
     save_file(stored, packed / "model.safetensors")
     edit_json(packed / "config.json", quantization_config={"quant_method": "mxfp4"})
 
     assert len(stored) > len(decoded)
     assert contents(load_model(packed).program) == contents(load_model(plain).program)
-    assert inspect_model(str(packed), 1 << 30).sizes == inspect_model(str(plain), 1 << 30).sizes
+    small, large = (inspect_model(str(folder), 1 << 30).sizes for folder in (packed, plain))
+    assert small.default_quant == "file" and small.quants["file"].weight_bytes < large.quants["int8"].weight_bytes
+    assert small.quants.items() > large.quants.items()
     edit_json(packed / "config.json", intermediate_size=50)
     assert "a multiple of 32" in refusal(packed)
 
@@ -123,11 +124,3 @@ def test_kimi_is_deepseek_and_is_told_what_it_needs(tmp_path, tiny_model):
     assert contents(load_model(tmp_path).program) == expected
     (tmp_path / "tokenizer.json").rename(tmp_path / "tiktoken.model")
     assert "Kimi's tiktoken.model" in refusal(tmp_path, LLM)
-
-
-@pytest.mark.parametrize("wrapped", [False, True])
-def test_fp8_is_refused_before_the_weights_are_looked_for(wrapped, tmp_path):
-    text = SIZES | {"model_type": "ministral3"}
-    config = {"model_type": "mistral3", "text_config": text} if wrapped else text
-    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
-    assert "FP8 weights" in refusal(tmp_path) and "BF16 copy" in refusal(tmp_path)

@@ -6,11 +6,12 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvell.backends.footprint import QUANT_BITS, resident_bytes, tables
+from kvell.backends.footprint import QUANT_BITS, resident_bytes, tables, usual_quant
 from kvell.engine.options import EngineOptions
 from kvell.engine.sizing import pool_pages, step_limits
 from kvell.errors import OptionError
 from kvell.models.families import Description
+from kvell.models.gguf.file import Header
 from kvell.models.survey import survey
 from kvell.program.blocks import Program
 from kvell.program.layout import PageLayout
@@ -34,6 +35,7 @@ class Sizes:
     window: int
     state_bytes_per_sequence: int  # what does not grow with a sequence
     quants: dict[str, Fit]
+    default_quant: str  # on the CPU
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,8 @@ def inspect_model(name: str, free_memory: int) -> Report:
     )
 
 
-def _dialect(folder: Path) -> Dialect | None:
-    template = ChatTemplate(folder)
+def _dialect(model: Path | Header) -> Dialect | None:
+    template = ChatTemplate(model)
     return Dialect(template) if template.source(for_tools=True) else None
 
 
@@ -78,7 +80,8 @@ def _sizes(description: Description, free_memory: int) -> Sizes:
     program, context = description.program, description.context_length
     layout = PageLayout.of(program)
     memories = [slot.memory for slot in layout.slots]
-    weights = {quant: resident_bytes(program, quant) for quant in QUANT_BITS}
+    has_levels = any(linear.weight.levels for leaf in program.leaves for linear, _ in leaf.matrices())
+    weights = {quant: resident_bytes(program, quant) for quant in QUANT_BITS if quant != "file" or has_levels}
     states = sum(leaf.state.bytes for leaf in program.leaves if leaf.state)
     return Sizes(
         *_parameters(program),
@@ -88,6 +91,7 @@ def _sizes(description: Description, free_memory: int) -> Sizes:
         window=layout.reach,
         state_bytes_per_sequence=sum(memory.reach * memory.token_bytes for memory in memories) + states,
         quants={quant: Fit(size, _fitting(layout, context, free_memory - size)) for quant, size in weights.items()},
+        default_quant=usual_quant(program),
     )
 
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kvell.errors import ModelError
 from kvell.models.checkpoint import Checkpoint
 from kvell.models.rope import read_rope
 from kvell.models.settings import Settings
-from kvell.models.tensors import Tensor
-from kvell.models.views import Picked
+from kvell.models.views import Stored
 from kvell.program.blocks import (
     Attention,
     Block,
@@ -24,13 +27,14 @@ from kvell.program.blocks import (
     Norm,
     Program,
     Rope,
-    Weight,
 )
+from kvell.program.weights import Weight
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
 MOST_LAYERS = 1 << 12
 _MOST_TAPS = 16
+_MOST_FUSED_ROWS = 1 << 20
 _WIDEST_HEAD = 1 << 16  # channels; far above any model, and keeps a wrong head_dim from exhausting memory
 
 
@@ -55,6 +59,12 @@ def head_width(config: Settings, key: str, default: int | None = None) -> int:
     if (width := config.count(key, default)) % 2 or width > _WIDEST_HEAD:
         raise config.invalid(key, f"an even number up to {_WIDEST_HEAD}")
     return width
+
+
+@lru_cache(maxsize=8)  # layers share them
+def _rows_by_group(groups: int, heights: tuple[int, ...]) -> list[NDArray[np.intp]]:
+    by_group = np.arange(groups * sum(heights)).reshape(groups, -1)
+    return [part.ravel() for part in np.split(by_group, [*accumulate(heights[:-1])], axis=1)]
 
 
 class Parts:
@@ -156,11 +166,11 @@ class Layer:
     def fused(self, name: str, *heights: int, groups: int = 1, bias: bool = False) -> list[Linear]:
         """Matrices that are stored as one: in each of `groups`, so many rows of each."""
         whole = self.linear(name, groups * sum(heights), bias=bias)
-        views = [
-            Picked(whole.weight, groups, *run) for run in zip(accumulate(heights, initial=0), heights, strict=False)
-        ]
-        weights = cast(Tensor, whole.weight).split(heights) if groups == 1 else views
-        biases = [None if whole.bias is None else view.pick(whole.bias) for view in views]
+        if (stored := cast(Stored, whole.weight)).height > _MOST_FUSED_ROWS:
+            raise ModelError(f"{stored.path}: {name} would have {stored.height:,} rows; correct the model's sizes")
+        numbers = _rows_by_group(groups, heights)
+        weights = stored.split(heights) if groups == 1 else map(stored.pick, numbers)
+        biases = [None if whole.bias is None else whole.bias[each] for each in numbers]
         return [*map(Linear, weights, biases)]
 
     def convolution(self, name: str, channels: int, taps_key: str, bias: bool = False) -> Convolution:
