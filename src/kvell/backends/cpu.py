@@ -65,9 +65,15 @@ class CpuBackend:
             return packer().pack(progress)
         provenance = Provenance(program, self._quant, self.cpu.fused, bool(model), _build())
         if not (packed := cache.load(key := provenance.key(), self.cpu.threads)):
-            fresh = decoder, fingerprint = packer().pack(progress)
+            # On a slow disk, saving takes as long as packing, so each has half of the bar.
+            fresh = decoder, fingerprint = packer().pack(lambda done, total: progress(done, 2 * total))
             unchanged = provenance.key() == key
-            if not (unchanged and cache.save(key, decoder.packed(), fingerprint)):
+            if not (
+                unchanged
+                and cache.save(
+                    key, decoder.packed(), fingerprint, lambda done, total: progress(total + done, 2 * total)
+                )
+            ):
                 return fresh
             del fresh, decoder  # the file's memory can be shared with other servers, so it takes the place of this
             if not (packed := cache.load(key, self.cpu.threads)):

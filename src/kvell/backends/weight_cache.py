@@ -28,6 +28,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64
 
+from kvell.backends.base import Progress, unwatched
+
 logger = logging.getLogger("kvell")
 
 Bytes = NDArray[np.uint8]
@@ -79,7 +81,7 @@ class WeightCache:
         _in_use.setdefault(key, packed.data)
         return packed
 
-    def save(self, key: str, pieces: Sequence[Bytes], fingerprint: str) -> bool:
+    def save(self, key: str, pieces: Sequence[Bytes], fingerprint: str, progress: Progress = unwatched) -> bool:
         """Whether they are there now."""
         size = sum(map(len, pieces))
         try:
@@ -88,7 +90,7 @@ class WeightCache:
             self.root.parent.mkdir(0o700, parents=True, exist_ok=True)
             self.root.mkdir(0o700, exist_ok=True)
             if not self._path(key).exists():  # else another server was quicker, and both will share its file
-                self._write(key, pieces, {"key": key, "fingerprint": fingerprint, "about": self._about})
+                self._write(key, pieces, {"key": key, "fingerprint": fingerprint, "about": self._about}, progress)
         except OSError as error:
             message = "The packed weights are not kept in %s (%s), so the next start packs them again."
             logger.warning(message, self.root, _reason(error))
@@ -119,7 +121,7 @@ class WeightCache:
     def _path(self, key: str) -> Path:
         return self.root / f"{key}.packed"
 
-    def _write(self, key: str, pieces: Sequence[Bytes], record: dict[str, object]) -> None:
+    def _write(self, key: str, pieces: Sequence[Bytes], record: dict[str, object], progress: Progress) -> None:
         descriptor, name = tempfile.mkstemp(".partial", f"{key}.", self.root)
         with ExitStack() as cleanup, os.fdopen(descriptor, "wb") as file:
             cleanup.callback(Path(name).unlink, missing_ok=True)
@@ -128,6 +130,7 @@ class WeightCache:
             self._make_room(Path(name), size)
             checksums = []
             for parts in _regrouped(pieces):
+                progress(len(checksums) * _PIECE, size)
                 checksums.append(_checksum(parts).hex())
                 file.writelines(part.data for part in parts)
             text = json.dumps(record | {"checksums": checksums}).encode()
