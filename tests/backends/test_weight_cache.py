@@ -30,7 +30,7 @@ from tests.models.test_families import write
 from tests.support.models import write_tiny_model
 
 AMPLE = 1 << 30
-KEYS = [digit * 32 for digit in "0123"]
+KEYS = [digit * 48 for digit in "0123"]
 
 
 def start(program, cache_dir, quant="int8", capacity=AMPLE, progress=lambda done, total: None):
@@ -108,6 +108,24 @@ def test_a_changed_model_is_packed_again(change, tmp_path, cache_dir):
     change(tmp_path)
     program = load_model(tmp_path).program
     assert start(program, cache_dir) == start(program, None) != before
+
+
+def test_a_new_version_of_the_files_takes_the_place_of_the_old(tmp_path, program, cache_dir):
+    start(program, cache_dir)
+    other = load_model(write_tiny_model(tmp_path)).program
+    for quant in ("int8", "int4"):
+        start(other, cache_dir, quant)
+    (tmp_path / "model.safetensors").chmod(0o600)
+    assert start(other, cache_dir)[2] and len(files(cache_dir)) == 2 and not start(program, cache_dir)[2]
+
+
+def test_a_start_that_maps_applies_a_lower_cap_and_tidies_up(program, cache_dir):
+    start(program, cache_dir)
+    (own,) = files(cache_dir)
+    start(program, cache_dir, "int4")
+    own.with_suffix(".dead.partial").touch()
+    assert not start(program, cache_dir, capacity=own.stat().st_size)[2]
+    assert files(cache_dir) == [own]
 
 
 def test_each_quant_and_each_choice_of_rows_has_its_own_file(program, cache_dir):

@@ -121,7 +121,7 @@ def test_the_context_that_fits_is_what_the_engine_offers(tmp_path, monkeypatch, 
     folder, left = str(write_tiny_model(tmp_path, **options)), 250_000
     cramped = inspect_model(folder, 1000).sizes.quants["int8"]
     fit = inspect_model(folder, cramped.weight_bytes + left).sizes.quants["int8"]
-    monkeypatch.setattr(cpu, "available_memory", lambda: left)
+    monkeypatch.setattr(cpu, "available_memory", lambda: left + cpu.mapped_bytes())
     with LLM(folder, device="cpu", threads=1, disk_cache=0) as llm:
         assert cramped.context == 0 < fit.context == llm.max_model_len < 2048
 

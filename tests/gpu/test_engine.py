@@ -142,6 +142,7 @@ def test_auto_takes_a_gpu_only_if_it_can_do_what_was_asked(machine):
         return settled.device, settled.quant
 
     assert chosen() == chosen(quant="none") == ("cuda:0", "none")
-    assert chosen(quant="int8") == chosen(isa="portable") == chosen(device="cpu") == ("cpu", "int8")
+    assert chosen(quant="int8") == ("cpu", "int8")
+    assert chosen(isa="portable") == chosen(device="cpu") == ("cpu", None)  # the checkpoint settles it
     machine.capability = (7, 0)
-    assert chosen() == ("cpu", "int8")
+    assert chosen() == ("cpu", None)

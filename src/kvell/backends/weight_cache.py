@@ -29,6 +29,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64
 
 from kvell.backends.base import Progress, unwatched
+from kvell.program.identity import supersedes
 
 logger = logging.getLogger("kvell")
 
@@ -36,7 +37,7 @@ Bytes = NDArray[np.uint8]
 
 _MAGIC = b"kvellw\x00\x01"  # the last byte is the version
 _TAIL = struct.Struct("<Q8s8s")
-_FILE_NAME = re.compile(r"[0-9a-f]{32}(\.packed|\.\w+\.partial)")
+_FILE_NAME = re.compile(r"[0-9a-f]{48}(\.packed|\.\w+\.partial)")
 _PIECE = 32 << 20  # bytes under one checksum, so that all cores can check them
 _LONGEST_RECORD = 1 << 24
 _LEFT_FREE = 1 << 30  # of the disk
@@ -78,6 +79,7 @@ class WeightCache:
             return None
         with suppress(OSError):
             os.utime(path)
+            self._make_room(path, len(packed.data))
         _in_use.setdefault(key, packed.data)
         return packed
 
@@ -127,7 +129,10 @@ class WeightCache:
             cleanup.callback(Path(name).unlink, missing_ok=True)
             fcntl.flock(file, fcntl.LOCK_EX)  # tells it from what a dead writer has left
             file.truncate(size := sum(map(len, pieces)))  # so that other writers count it in full
-            self._make_room(Path(name), size)
+            if not self._make_room(Path(name), size):
+                raise OSError(errno.EBUSY, "other servers are filling --weight-cache")
+            if shutil.disk_usage(self.root).free - size < _LEFT_FREE:
+                raise OSError(errno.ENOSPC, "they would leave under 1 GiB of its disk free")
             checksums = []
             for parts in _regrouped(pieces):
                 progress(len(checksums) * _PIECE, size)
@@ -143,19 +148,22 @@ class WeightCache:
                 if not self._path(key).exists():  # some file systems have no links
                     Path(name).rename(self._path(key))
 
-    def _make_room(self, own: Path, size: int) -> None:
-        others = [file for file in self.files() if file.path != own]
-        busy = [file for file in others if file.path.suffix == ".partial" and _is_locked(file.path)]
-        if (room := self._capacity - size - sum(file.size for file in busy)) < 0:
-            raise OSError(errno.EBUSY, "other servers are filling --weight-cache")
-        for file in others:
-            if file.path.suffix == ".partial" and file not in busy:
+    def _make_room(self, own: Path, size: int) -> bool:
+        """Removes what is of no more use, and then the least recently used. Whether `own` is within the cap now."""
+        kept, room = [], self._capacity - size
+        for file in self.files():
+            partial = file.path.suffix == ".partial"
+            if file.path == own:
+                continue
+            if partial and _is_locked(file.path):
+                room -= file.size
+            elif partial or supersedes(own.name, file.path.name):
                 file.path.unlink(missing_ok=True)
-        kept = [file for file in others if file.path.suffix != ".partial"]
-        while sum(file.size for file in kept) > room:
+            else:
+                kept.append(file)
+        while kept and sum(file.size for file in kept) > room:
             kept.pop(0).path.unlink(missing_ok=True)
-        if shutil.disk_usage(self.root).free - size < _LEFT_FREE:
-            raise OSError(errno.ENOSPC, "they would leave under 1 GiB of its disk free")
+        return room >= 0
 
 
 def mapped_bytes() -> int:

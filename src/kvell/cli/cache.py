@@ -41,7 +41,8 @@ def ls(cache_dir: CacheDir = None) -> None:
         if files := WeightCache(folder.cache_dir).files()[::-1]:
             print(f"\n{'PACKED WEIGHTS':<25}{'SIZE':>11}  {'LAST USED':<18}{'DEVICE':<11}{'QUANT':<7}MODEL")
         for file in files:
-            print(f"{file.path.name[:16]:<25}{_columns(file.size, file.last_used, about(file.path))}")
+            name = "(unfinished)" if file.path.suffix == ".partial" else file.path.stem[-16:]
+            print(f"{name:<25}{_columns(file.size, file.last_used, about(file.path))}")
 
 
 def _columns(size: int, last_used: float, facts: dict[str, str]) -> str:

@@ -61,6 +61,10 @@ def hub_name(name: str) -> tuple[str, str | None]:
         raise ModelError(f"there is no file {name!r}; check the path, or for a file on the Hub write owner/name:TAG")
     if not match:
         raise ModelError(f"{name!r} is neither a folder nor a Hub id such as owner/name; check the spelling")
+    if match[2] and "/" not in match[1]:
+        raise ModelError(
+            f"{name!r} has no owner; write ollama:{name} for Ollama's model, or owner/{name} for the Hub's"
+        )
     return match[1], None if match[2] == "latest" else match[2]
 
 

@@ -72,8 +72,11 @@ class Provenance:
         self._add((settings, program))
 
     def key(self) -> str:
-        """As the files are now. It waits until a further change would show in their times."""
-        whole = self._hash.copy()
+        """As the files are now. It waits until a further change would show in their times.
+
+        Its first 8 digits stand for the files' paths, and the next 8 for their versions.
+        """
+        paths, versions = [], []
         for path in self._files:
             try:
                 status = path.stat()
@@ -82,9 +85,12 @@ class Provenance:
             tick = _TICK if status.st_ctime_ns % 10**9 else _COARSE_TICK
             if 0 <= (age := time.time_ns() - status.st_ctime_ns) < 2 * tick:
                 time.sleep((2 * tick - age) / 1e9)
-            facts = str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-            whole.update(ascii(facts).encode())
-        return whole.hexdigest(16)
+            paths.append(str(path.resolve()))
+            versions.append((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        parts = paths, versions, (paths, versions, self._hash.hexdigest())
+        return "".join(
+            blake3(ascii(part).encode()).hexdigest(size) for part, size in zip(parts, (4, 4, 16), strict=True)
+        )
 
     def _add(self, value: Any) -> None:
         if isinstance(value, Path):
@@ -108,6 +114,11 @@ class Provenance:
 
     def _note(self, *values: object) -> None:
         self._hash.update(ascii(values).encode())
+
+
+def supersedes(key: str, other: str) -> bool:
+    """Whether the other key of a `Provenance` is for an earlier version of the same files."""
+    return key[:8] == other[:8] and key[8:16] != other[8:16]
 
 
 def _same(one: object, other: object) -> bool:

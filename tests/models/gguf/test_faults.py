@@ -51,7 +51,6 @@ def ones(*shape):
         ("llama", "llama.rope.scaling.type", "ntk", 'llama.rope.scaling.type "ntk" is not supported'),
         ("llama", "llama.rope.freq_base", 0.5, "llama.rope.freq_base is 0.5; it must be"),
         ("llama", "prism.hadamard.version", 1, "prism.hadamard.version 1 is not supported"),
-        ("llama", "general.sampling.temp", -1.0, "general.sampling.temp is -1.0"),
         ("qwen3", "qwen3.pooling_type", 3, "qwen3.pooling_type 3 is not supported"),
         ("gemma3", "gemma3.attn_logit_softcapping", 50.0, "gemma3.attn_logit_softcapping 50.0 is not supported"),
         ("glm4", "glm4.rope.dimension_sections", [1, 1, 0, 0], "glm4.rope.dimension_sections [1, 1, 0, 0] is not"),

@@ -139,11 +139,21 @@ def test_ollamas_parameters_override_the_files_for_that_tag_only(store, tmp_path
     assert inspect_model("ollama:tiny", 1 << 30).loads
 
 
+def test_a_default_out_of_range_is_left_out_with_a_warning(store, tmp_path, caplog):
+    model = whole_model(tmp_path / "m.gguf", {"general.sampling.temp": -1.0, "general.sampling.top_k": 20}).read_bytes()
+    manifest = pull(store, "registry.ollama.ai/library/tiny/latest", model=model, params=b'{"repeat_penalty": 0}')
+    assert load_model(manifest).sampling_defaults == {"top_k": 20}
+    assert "general.sampling.temp is -1.0" in caplog.text and "repeat_penalty is 0" in caplog.text
+
+
+def test_ollamas_own_spelling_gets_a_hint():
+    assert "write ollama:qwen3:4b" in refusal("qwen3:4b", find_model)
+
+
 def test_manifests_that_cannot_be_used(store):
     model, place = (SAMPLES / "llama.gguf").read_bytes(), "registry.ollama.ai/library/tiny/latest"
     assert "LoRA adapter" in refusal(pull(store, place, model=model, adapter=b"x"))
     assert "no GGUF weights" in refusal(pull(store, place, params=b"{}"))
-    assert "repeat_penalty is 0" in refusal(pull(store, place, model=model, params=b'{"repeat_penalty": 0}'))
     manifest = pull(store, place, model=model)
     blob = load_model(manifest).folder.rename(store / "outside")
     assert "run `ollama pull tiny:latest` again" in refusal(manifest)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from kvell.errors import ModelError
 from kvell.models.families import Description, describe
+from kvell.models.generation import read_sampling_defaults
 from kvell.models.gguf import ollama, options
 from kvell.models.gguf.architectures import ARCHITECTURES, SPELLINGS
 from kvell.models.gguf.file import Header
@@ -17,6 +20,8 @@ from kvell.models.gguf.splits import read_model_header
 from kvell.models.gguf.vocabulary import end_token_ids
 from kvell.models.gguf.weights import TOWERS, WeightHeaders, Weights
 from kvell.models.settings import Settings
+
+logger = logging.getLogger("kvell")
 
 _ARCHITECTURE = "general.architecture"
 _PROJECTOR = "a projector for images or sound", "name the model's own file, which has no mmproj in its name"
@@ -73,7 +78,7 @@ class Gguf(NamedTuple):
             found.append(
                 _renamed(self.parameters, _PARAMETERS | ({} if unlimited else {"max_new_tokens": "num_predict"}))
             )
-        return found
+        return [*map(_usable, found)]
 
     def end_tokens(self, rows: int) -> frozenset[int]:
         """A missing vocabulary is for the tokenizer to report."""
@@ -90,6 +95,17 @@ def open_gguf(path: Path) -> Gguf | None:
         layers = ollama.read_manifest(path)
         return Gguf(read_model_header(layers.model), layers.parameters)
     return Gguf(read_model_header(path)) if path.is_file() or path.suffix == ".gguf" else None
+
+
+def _usable(generation: Settings) -> Settings:
+    """Other servers allow more, and people cannot edit these files, so a value out of range is only left out."""
+    for key, value in generation.values.items():
+        try:
+            read_sampling_defaults(replace(generation, values={key: value}))
+        except ModelError as error:
+            logger.warning("%s. That default is ignored.", error)
+            generation = generation.with_values(**{key: None})
+    return generation
 
 
 def _renamed(source: Settings, names: Mapping[str, str]) -> Settings:
