@@ -133,7 +133,7 @@ class WeightCache:
                 raise OSError(errno.EBUSY, "other servers are filling --weight-cache")
             if shutil.disk_usage(self.root).free - size < _LEFT_FREE:
                 raise OSError(errno.ENOSPC, "they would leave under 1 GiB of its disk free")
-            checksums = []
+            checksums: list[str] = []
             for parts in _regrouped(pieces):
                 progress(len(checksums) * _PIECE, size)
                 checksums.append(_checksum(parts).hex())
