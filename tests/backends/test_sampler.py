@@ -89,7 +89,8 @@ def test_stop_tokens_are_banned_until_min_tokens(predict, logprobs):
 
 
 @pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
-def test_one_nan_among_finite_logits_fails_however_the_token_is_chosen(tmp_path, device):
+def test_one_nan_among_finite_logits_fails_however_the_token_is_chosen(tmp_path, device, monkeypatch):
+    monkeypatch.delenv("LD_PRELOAD", raising=False)  # AddressSanitizer's shadow is over a grammar worker's memory limit
     path = write_tiny_model(tmp_path, dtype="float32") / "model.safetensors"
     weights = load_file(path)
     weights["lm_head.weight"][300, 0] = np.nan
