@@ -73,6 +73,21 @@ def test_attention(device, programs, kv_heads, head_dim, value_dim, window, with
     np.testing.assert_allclose(got.cpu(), wanted, atol=3e-3, equal_nan=False)
 
 
+@pytest.mark.parametrize(("value_dim", "channel"), [(48, 0), (32, 0), (32, 40)], ids=["heads", "latent", "its rest"])
+def test_a_query_beyond_fp16_keeps_its_scores(device, value_dim, channel):
+    """One channel of one head is huge, and so small in the keys that the other channels still count."""
+    random, dtype = np.random.default_rng(0), device.dtype_for(torch.bfloat16)
+    query, keys = random.integers(-3, 4, (1, 2, 48)).astype(np.float32), normal(random, PAGE_TOKENS, 1, 48)
+    query[0, 1, channel] = -(2.0**20)
+    keys[..., channel] *= 2.0**-18
+    sequences = Sequences(np.array([1]), np.array([PAGE_TOKENS]), PAGE_TOKENS, 2, 48, key_itemsize=2)
+    plan = AttentionPlan(sequences, device.upload(sequences.tiles()), device.upload(np.int32([0])))
+    pages = device.upload(keys[None])
+    got = device.kernels.attend(device.upload(query).to(dtype), pages, pages[..., :value_dim], plan, 0.1, True, 0, None)
+    wanted = [*attended(query, keys, keys[..., :value_dim], 0.1, 0, None)]
+    np.testing.assert_allclose(got.float().cpu(), wanted, atol=0.02, equal_nan=False)
+
+
 @pytest.mark.parametrize(
     "activation",
     [SILU, GELU, Activation(1.702, 0.0, 0.8, 1.0), Activation(0.5, 0.3)],

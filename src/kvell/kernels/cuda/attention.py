@@ -127,12 +127,18 @@ def _attend(
 
     starts = query + tokens * query_strides[0] + heads * query_strides[1]
     queries = tl.load(starts[:, None] + dims[None, :] * query_strides[2], real[:, None] & in_head[None, :], 0.0)
-    queries = queries.to(keys.dtype.element_ty)
+    peaks = tl.max(tl.abs(queries.to(tl.float32)), 1)
     if VALUE_DIM < HEAD_DIM:  # in one tile, 576 channels would be padded to 1,024
         rest = VALUE_DIM + tl.arange(0, REST_WIDTH).to(tl.int64)
         in_rest = (rest < HEAD_DIM)[None, :]
         rest_queries = tl.load(starts[:, None] + rest[None, :] * query_strides[2], real[:, None] & in_rest, 0.0)
-        rest_queries = rest_queries.to(keys.dtype.element_ty)
+        peaks = tl.maximum(peaks, tl.max(tl.abs(rest_queries.to(tl.float32)), 1))
+    # Keys may be fp16, which ends at 2**16. A larger row hands a power of two over to its scale, and loses no digit.
+    powers = (peaks.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    excess = tl.maximum(powers / 16384.0, 1.0)[:, None]
+    queries, scales = (queries.to(tl.float32) / excess).to(keys.dtype.element_ty), scale * excess
+    if VALUE_DIM < HEAD_DIM:
+        rest_queries = (rest_queries.to(tl.float32) / excess).to(keys.dtype.element_ty)
     largest = tl.full([ROWS], float("-inf"), tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     if sinks is not None:  # the first split has seen them already
@@ -160,7 +166,7 @@ def _attend(
             scores = tl.dot(queries, some_keys, input_precision="ieee")
 
         seen = (positions[None, :] >= begins[:, None]) & (positions[None, :] < ends[:, None])
-        scores = tl.where(seen, scores * scale, float("-inf"))
+        scores = tl.where(seen, scores * scales, float("-inf"))
         earlier, largest = largest, tl.maximum(largest, tl.max(scores, 1))
         shift = tl.where(largest == float("-inf"), 0.0, largest)
         weights, fading = tl.exp(scores - shift[:, None]), tl.exp(earlier - shift)
