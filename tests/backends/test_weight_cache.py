@@ -128,6 +128,16 @@ def test_a_start_that_maps_applies_a_lower_cap_and_tidies_up(program, cache_dir)
     assert files(cache_dir) == [own]
 
 
+def test_a_writer_that_finds_no_room_evicts_nothing(cache_dir, caplog):
+    cache, piece = WeightCache(cache_dir, 10_000), np.zeros(3000, np.uint8)
+    assert cache.save(KEYS[0], [piece], "print")
+    with (cache.root / f"{KEYS[1]}.busy.partial").open("wb") as other:
+        fcntl.flock(other, fcntl.LOCK_EX)
+        other.truncate(8000)
+        assert not cache.save(KEYS[2], [piece], "print")
+    assert "other servers are filling" in caplog.text and cache.load(KEYS[0], 1)
+
+
 def test_each_quant_and_each_choice_of_rows_has_its_own_file(program, cache_dir):
     reversed_head = replace(program.head, weight=program.head.weight.pick(np.arange(320)[::-1]))
     same_head = replace(program.head, weight=program.head.weight.pick(np.arange(320)))

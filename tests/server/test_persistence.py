@@ -48,7 +48,8 @@ def test_a_restart_keeps_every_page(tiny_model, how):
         cold, details = ask(server, prompt(1))
         assert details["cache_miss"] == {"reason": "new", "at_token": 0}
         server.stop(how)
-        assert cache("verify", server).stdout.endswith("\n6 pages sound, 0 damaged\n")
+        report = cache("verify", server).stdout
+        assert report == "1 files of packed weights sound, 0 damaged\n6 pages sound, 0 damaged\n"
         server.start()
         tiers = {"device": 0, "host": 0, "disk": 192, "peer": 0}
         assert ask(server, prompt(1)) == (cold, {"cached_tokens": 192, "cached_by_tier": tiers, "cache_miss": None})

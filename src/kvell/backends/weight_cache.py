@@ -161,9 +161,11 @@ class WeightCache:
                 file.path.unlink(missing_ok=True)
             else:
                 kept.append(file)
-        while kept and sum(file.size for file in kept) > room:
+        if room < 0:  # no eviction would make it fit
+            return False
+        while sum(file.size for file in kept) > room:
             kept.pop(0).path.unlink(missing_ok=True)
-        return room >= 0
+        return True
 
 
 def mapped_bytes() -> int:
